@@ -1,0 +1,78 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "caffe/device/convolution.hpp"
+#include "caffe/step.hpp"
+
+namespace caffe {
+
+class Recorder;
+
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  // May return before the work is done.
+  virtual void launch(Index times) = 0;
+};
+
+// A device: its memory, its way of running steps, and its convolution kernels.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual bool is_gpu() const = 0;
+  virtual std::string name() const = 0;
+
+  // Returns zeroed memory.
+  virtual std::shared_ptr<void> allocate(Index bytes) = 0;
+  virtual void upload(void* /*device*/, const void* /*host*/, Index /*bytes*/) {}
+  virtual void download(void* /*host*/, const void* /*device*/, Index /*bytes*/) {}
+  virtual void synchronize() {}
+
+  virtual std::unique_ptr<Executable> compile(std::vector<Wave> waves) = 0;
+
+  struct Partials {
+    PartialSums layout;
+    const float* values;
+  };
+  virtual void correlate(Recorder& recorder, const Correlation& product) const = 0;
+  virtual Partials weight_gradient(Recorder& recorder, const WeightGradient& product) const = 0;
+};
+
+using BackendPtr = std::shared_ptr<Backend>;
+
+// Zeroed and aligned for any vector.
+std::shared_ptr<void> allocate_host(Index bytes);
+
+BackendPtr cpu_backend();
+int cpu_threads();
+// Affects nets that are planned afterwards.
+void set_cpu_threads(int threads);
+
+// Turns CUDA source files into loadable images.
+using KernelCompiler = std::function<std::vector<std::string>(const std::vector<std::string>&)>;
+
+struct GpuProperties {
+  std::string name;
+  int architecture;  // 90 for compute capability 9.0
+  int multiprocessors;
+  Index memory_bytes;
+};
+
+// Loads the driver, but creates no context.
+std::vector<GpuProperties> list_gpus();
+
+struct GpuOptions {
+  GpuProperties target;
+  bool tf32;
+  KernelCompiler compiler;
+};
+
+BackendPtr cuda_backend(int ordinal, GpuOptions options);
+
+// Compiles every kernel and runs none, so it needs no GPU.
+BackendPtr cuda_compile_only_backend(GpuOptions options);
+
+}  // namespace caffe

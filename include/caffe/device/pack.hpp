@@ -1,0 +1,153 @@
+// Pack<L>: L floats that are one SIMD register on the CPU and L scalars on the GPU.
+// Every four lanes form a quad, which holds one quaternion or four real channels.
+#pragma once
+
+#include "caffe/device/portable.hpp"
+
+#ifndef CAFFE_DEVICE_CODE
+#include <utility>
+#endif
+
+namespace caffe {
+
+#ifdef CAFFE_DEVICE_CODE
+
+template <int L>
+struct alignas(16) Pack {
+  static_assert(L == 4);
+  float lanes[L];
+  static CAFFE_INLINE Pack load(const float* from) {
+    const float4 v = *reinterpret_cast<const float4*>(from);
+    return {v.x, v.y, v.z, v.w};
+  }
+  CAFFE_INLINE void store(float* to) const {
+    *reinterpret_cast<float4*>(to) = {lanes[0], lanes[1], lanes[2], lanes[3]};
+  }
+  static CAFFE_INLINE Pack repeat(float a, float b, float c, float d) { return {a, b, c, d}; }
+  static CAFFE_INLINE Pack all(float v) { return {v, v, v, v}; }
+};
+
+#define CAFFE_LANEWISE(a, op, b)                                                 \
+  {a.lanes[0] op b.lanes[0], a.lanes[1] op b.lanes[1], a.lanes[2] op b.lanes[2], \
+   a.lanes[3] op b.lanes[3]}
+
+template <int A, int B, int C, int D, int L>
+CAFFE_INLINE Pack<L> swizzle(Pack<L> p) {
+  return {p.lanes[A], p.lanes[B], p.lanes[C], p.lanes[D]};
+}
+
+template <int L>
+CAFFE_INLINE Pack<L> where_negative(Pack<L> key, Pack<L> then, Pack<L> otherwise) {
+  CAFFE_UNROLL
+  for (int i = 0; i < L; ++i) {
+    if (__float_as_int(key.lanes[i]) < 0) otherwise.lanes[i] = then.lanes[i];
+  }
+  return otherwise;
+}
+
+#else
+
+template <class T, int L>
+struct NativeVector {
+  typedef T Type __attribute__((vector_size(4 * L)));
+};
+
+template <int L>
+struct Pack {
+  using Floats = typename NativeVector<float, L>::Type;
+  using Bits = typename NativeVector<int, L>::Type;
+  Floats lanes;
+
+  static CAFFE_INLINE Pack load(const float* from) {
+    Floats values;
+    __builtin_memcpy(&values, from, sizeof values);
+    return {values};
+  }
+  CAFFE_INLINE void store(float* to) const {
+    typedef float Unaligned __attribute__((vector_size(4 * L), aligned(4)));
+    *reinterpret_cast<Unaligned*>(to) = lanes;
+  }
+  static CAFFE_INLINE Pack repeat(float a, float b, float c, float d) {
+    return repeat(a, b, c, d, std::make_integer_sequence<int, L>());
+  }
+  static CAFFE_INLINE Pack all(float v) { return {v - Floats{}}; }
+
+ private:
+  template <int... I>
+  static CAFFE_INLINE Pack repeat(float a, float b, float c, float d,
+                                  std::integer_sequence<int, I...>) {
+    return {Floats{(I % 4 == 0 ? a : I % 4 == 1 ? b : I % 4 == 2 ? c : d)...}};
+  }
+};
+
+#define CAFFE_LANEWISE(a, op, b) {a.lanes op b.lanes}
+
+template <auto Source, int L, int... I>
+CAFFE_INLINE Pack<L> shuffle(Pack<L> a, Pack<L> b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return {__builtin_shufflevector(a.lanes, b.lanes, Source(I)...)};
+#else
+  return {__builtin_shuffle(a.lanes, b.lanes,
+                            typename Pack<L>::Bits{std::integral_constant<int, Source(I)>()...})};
+#endif
+}
+
+// Lane i of the result is lane Source(i) of a followed by b.
+template <auto Source, int L>
+CAFFE_INLINE Pack<L> shuffle(Pack<L> a, Pack<L> b) {
+  return shuffle<Source>(a, b, std::make_integer_sequence<int, L>());
+}
+
+template <int A, int B, int C, int D>
+constexpr int swizzled_lane(int lane) {
+  constexpr int order[] = {A, B, C, D};
+  return lane / 4 * 4 + order[lane % 4];
+}
+
+// Reorders the lanes of each quad.
+template <int A, int B, int C, int D, int L>
+CAFFE_INLINE Pack<L> swizzle(Pack<L> p) {
+  return shuffle<swizzled_lane<A, B, C, D> >(p, p);
+}
+
+// Selects by sign bit, so -0 is negative. GCC would turn a comparison into scalar code when it
+// inlines this into a function built for a wider instruction set.
+template <int L>
+CAFFE_INLINE Pack<L> where_negative(Pack<L> key, Pack<L> then, Pack<L> otherwise) {
+  using Bits = typename Pack<L>::Bits;
+  const Bits mask = Bits(key.lanes) >> 31;
+  return {typename Pack<L>::Floats((Bits(then.lanes) & mask) | (Bits(otherwise.lanes) & ~mask))};
+}
+
+#endif
+
+#define CAFFE_PACK_OPERATOR(op)                            \
+  template <int L>                                         \
+  CAFFE_INLINE Pack<L> operator op(Pack<L> a, Pack<L> b) { \
+    return CAFFE_LANEWISE(a, op, b);                       \
+  }                                                        \
+  template <int L>                                         \
+  CAFFE_INLINE Pack<L> operator op(Pack<L> a, float b) {   \
+    return a op Pack<L>::all(b);                           \
+  }
+
+CAFFE_PACK_OPERATOR(+)
+CAFFE_PACK_OPERATOR(-)
+CAFFE_PACK_OPERATOR(*)
+
+#undef CAFFE_PACK_OPERATOR
+#undef CAFFE_LANEWISE
+
+using Quad = Pack<4>;
+
+// Calls visit<Width>(channel) across the channels: L at a time, then by quads.
+template <int L, class Visit>
+CAFFE_INLINE void each_pack(Index channels, Visit visit) {
+  Index c = 0;
+  if constexpr (L > 4) {
+    for (; c + L <= channels; c += L) visit.template operator()<L>(c);
+  }
+  for (; c < channels; c += 4) visit.template operator()<4>(c);
+}
+
+}  // namespace caffe

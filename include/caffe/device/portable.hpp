@@ -1,0 +1,59 @@
+// The headers in this folder are read by the host compiler and by NVRTC, which has no standard
+// library.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+#define CAFFE_DEVICE_CODE
+#define CAFFE_INLINE __device__ __forceinline__
+#define CAFFE_UNROLL _Pragma("unroll")
+#else
+#include <math.h>
+#define CAFFE_INLINE inline __attribute__((always_inline))
+#define CAFFE_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+// Goes in every functor: tells NVRTC which file defines it.
+#define CAFFE_KERNEL static constexpr const char* kSource = __FILE__
+
+namespace caffe {
+
+using Int64 = long long;
+using UInt64 = unsigned long long;
+
+// A GPU kernel whose buffers are all small computes addresses in 32 bits. Never store an Index in
+// a buffer.
+#ifdef CAFFE_NARROW_INDEX
+using Index = int;
+#else
+using Index = long;
+#endif
+
+template <class T, int N>
+struct Array {
+  T items[N];
+  CAFFE_INLINE T& operator[](int i) { return items[i]; }
+  CAFFE_INLINE const T& operator[](int i) const { return items[i]; }
+};
+
+template <class T, class U>
+CAFFE_INLINE constexpr T lesser(T a, U b) {
+  return b < a ? b : a;
+}
+
+template <class T, class U>
+CAFFE_INLINE constexpr T greater(T a, U b) {
+  return a < b ? b : a;
+}
+
+CAFFE_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+CAFFE_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Division of operands that are known not to be negative, which is cheaper on both devices.
+CAFFE_INLINE constexpr Index quotient(Index a, Index b) {
+  if constexpr (sizeof(Index) == 4) return Index(unsigned(a) / unsigned(b));
+  return b == 1 ? a : b == 2 ? a >> 1 : Index(UInt64(a) / UInt64(b));
+}
+
+CAFFE_INLINE constexpr Index modulo(Index a, Index b) { return a - quotient(a, b) * b; }
+
+}  // namespace caffe

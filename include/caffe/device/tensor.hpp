@@ -1,0 +1,103 @@
+// Strided views that let one kernel serve both Caffe's layout and channels-last.
+#pragma once
+
+#include "caffe/device/rectifier.hpp"
+
+namespace caffe {
+
+// A blob seen as items x channels x pixels.
+template <class T>
+struct Tensor {
+  T* data = nullptr;
+  Index channels = 0, item_stride = 0, channel_stride = 0, pixel_stride = 0;
+
+  CAFFE_INLINE Tensor<const T> readonly() const {
+    return {data, channels, item_stride, channel_stride, pixel_stride};
+  }
+
+  // One of several equal groups of channels.
+  CAFFE_INLINE Tensor group(Index index, Index size) const {
+    return {data + index * size * channel_stride, size, item_stride, channel_stride, pixel_stride};
+  }
+
+  CAFFE_INLINE Index offset(Index item, Index pixel, Index channel) const {
+    return item * item_stride + pixel * pixel_stride + channel * channel_stride;
+  }
+
+  // L channels starting at `channel`, which lies at `offset`. Those past the last read as zero.
+  template <int L>
+  CAFFE_INLINE Pack<L> load_at(Index offset, Index channel) const {
+    if (contiguous<L>(channel)) return Pack<L>::load(data + offset);
+    Pack<L> values{};
+    CAFFE_UNROLL
+    for (int i = 0; i < L; ++i) {
+      if (exists<L>(channel, i)) values.lanes[i] = data[offset + i * channel_stride];
+    }
+    return values;
+  }
+
+  template <int L>
+  CAFFE_INLINE Pack<L> load(Index item, Index pixel, Index channel) const {
+    return load_at<L>(offset(item, pixel, channel), channel);
+  }
+
+  template <int L>
+  CAFFE_INLINE void store(Index item, Index pixel, Index channel, Pack<L> values) const {
+    T* const to = data + offset(item, pixel, channel);
+    if (contiguous<L>(channel)) return values.store(to);
+    CAFFE_UNROLL
+    for (int i = 0; i < L; ++i) {
+      if (exists<L>(channel, i)) to[i * channel_stride] = values.lanes[i];
+    }
+  }
+
+ private:
+  // Only a quad may overhang the last channel.
+  template <int L>
+  CAFFE_INLINE bool exists(Index channel, int lane) const {
+    return L > 4 || channels % 4 == 0 || (lane < channels && channel + lane < channels);
+  }
+
+  template <int L>
+  CAFFE_INLINE bool contiguous([[maybe_unused]] Index channel) const {
+#ifdef CAFFE_DEVICE_CODE
+    return channel_stride == 1 && (channels | item_stride | pixel_stride) % 4 == 0;  // aligned
+#else
+    return channel_stride == 1 && (L > 4 || channel + L <= channels);
+#endif
+  }
+};
+
+using Input = Tensor<const float>;
+
+// Where a kernel puts its results, through any activation that the plan fused into it.
+struct Output {
+  Tensor<float> tensor;
+  Rectifier rectifier = {};
+  Input activations = {};  // given when the results are gradients, to gate them
+
+  CAFFE_INLINE Output group(Index index, Index size) const {
+    return {tensor.group(index, size), rectifier,
+            activations.channels ? activations.group(index, size) : activations};
+  }
+
+  template <int L>
+  CAFFE_INLINE void store(Index item, Index pixel, Index channel, Pack<L> values) const {
+    tensor.store(item, pixel, channel,
+                 activations.channels
+                     ? rectifier.gate(values, activations.load<L>(item, pixel, channel))
+                     : rectifier.apply(values));
+  }
+};
+
+// A parameter's gradient. The first contribution of an iteration overwrites it.
+struct Accumulator {
+  float* data = nullptr;
+  bool overwrite = false;
+
+  CAFFE_INLINE void add(Index i, float value) const {
+    data[i] = overwrite ? value : data[i] + value;
+  }
+};
+
+}  // namespace caffe

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace caffe {
+
+// Becomes caffe.Error in Python. The net adds the file, line and layer to a layer's errors.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream stream;
+  (stream << ... << parts);
+  return stream.str();
+}
+
+template <class... Parts>
+[[noreturn]] __attribute__((cold, noinline)) void fail(const Parts&... parts) {
+  throw Error(text(parts...));
+}
+
+template <class... Parts>
+void require(bool condition, const Parts&... parts) {
+  if (!condition) fail(parts...);
+}
+
+// Says where an action's errors come from.
+template <class Action>
+void at_place(const std::string& place, Action action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    fail(place, ": ", error.what());
+  }
+}
+
+}  // namespace caffe

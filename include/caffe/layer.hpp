@@ -1,0 +1,100 @@
+// What a layer's file includes. NVRTC reads that file too, for its functors, so the layer class
+// goes inside #ifndef CAFFE_DEVICE_CODE.
+#pragma once
+
+#include "caffe/device/fault.hpp"
+#include "caffe/device/loops.hpp"
+#include "caffe/device/random.hpp"
+
+#ifndef CAFFE_DEVICE_CODE
+
+#include "caffe/blob.hpp"
+#include "caffe/error.hpp"
+#include "caffe/operator.hpp"
+#include "caffe/params.hpp"
+#include "caffe/records.hpp"
+
+namespace caffe {
+
+enum class Phase { kTrain, kTest };
+
+// One layer of a net description.
+struct LayerSpec {
+  Params params;      // a LayerParameter
+  std::string place;  // the file, line and layer, for errors
+  std::shared_ptr<const Records> records = {};
+  std::vector<float> mean_image = {};
+  Index passes_at_once = 1;  // the solver's iter_size
+};
+
+struct Arity {
+  static constexpr int kAny = 1 << 30;
+  int least = 1, most = 1;
+};
+
+struct LayerTraits {
+  Arity bottoms = {}, tops = {};
+  bool in_place = false;  // a top may be its bottom
+  bool loss = false;      // the first top has loss weight 1 by default
+  // Bottoms from this one on, such as labels, have no gradient.
+  int differentiable_bottoms = Arity::kAny;
+};
+
+class Layer : public Operator, public std::enable_shared_from_this<Layer> {
+ public:
+  virtual LayerTraits traits() const { return {}; }
+
+  // Called once, before the first reshape: reads the parameters and creates the weights.
+  virtual void setup(const Blobs& /*bottom*/, const Blobs& /*top*/) {}
+
+  // Shapes the tops, again whenever a bottom's shape changes.
+  virtual void reshape(const Blobs& bottom, const Blobs& top) = 0;
+
+  // What the plan runs. A layer overrides forward and backward, or returns one of the operators
+  // in caffe/ops, which the plan knows how to fuse.
+  virtual OperatorPtr lower() const { return shared_from_this(); }
+
+  // Prepares at least `least` forward passes, and returns how many can run without another call.
+  virtual Index prepare(Index /*least*/) { return Shape::kMaxCount; }
+
+  const std::string& name() const { return params().string("name"); }
+  const std::string& type() const { return params().string("type"); }
+  const LayerSpec& spec() const { return *spec_; }
+  const Params& params() const { return spec_->params; }
+  Phase phase() const { return phase_; }
+  const Blobs& blobs() const { return blobs_; }
+
+  // Null unless the layer has called create_cursor.
+  const BufferPtr& cursor() const { return cursor_; }
+
+ protected:
+  Blob& add_blob(const Shape& shape);
+  // A new stream each time, determined by the net's seed.
+  Random draw_random() { return random_.fork(draws_++); }
+  void create_cursor();
+
+ private:
+  friend std::shared_ptr<Layer> create_layer(LayerSpec spec, Phase phase, Random random);
+
+  std::unique_ptr<LayerSpec> spec_;
+  Phase phase_ = Phase::kTest;
+  Random random_{};
+  UInt64 draws_ = 0;
+  Blobs blobs_;
+  BufferPtr cursor_;
+};
+
+using LayerPtr = std::shared_ptr<Layer>;
+
+bool register_layer(const std::string& type, LayerPtr (*create)());
+std::vector<std::string> layer_types();
+LayerPtr create_layer(LayerSpec spec, Phase phase, Random random);
+
+// Registers class NameLayer as type "Name".
+#define REGISTER_LAYER_CLASS(name)                                                \
+  [[maybe_unused]] static const bool name##_registered = ::caffe::register_layer( \
+      #name, []() -> ::caffe::LayerPtr { return std::make_shared<name##Layer>(); })
+
+}  // namespace caffe
+
+#endif

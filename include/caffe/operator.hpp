@@ -1,0 +1,67 @@
+#pragma once
+
+#include "caffe/recorder.hpp"
+#include "caffe/shape.hpp"
+
+namespace caffe {
+
+// A blob as an operator sees it while recording.
+struct Port {
+  Shape shape;
+  float* data;
+  float* diff;
+  bool wants_gradient = false;  // of a bottom or a parameter
+
+  // The plan changes these only for operators whose traits allow it.
+  bool data_channels_last = false, diff_channels_last = false;
+  Rectifier rectifier = {};  // to apply when writing the data
+  Rectifier gate = {};       // to pass the gradient through when writing the diff
+
+  Index count() const { return shape.count(); }
+  Sites sites() const;
+
+  // The views take the shape's own channels and pixels unless others are given.
+  struct Geometry {
+    Index channels, pixels;
+  };
+  Geometry geometry() const { return {shape.size_or_one(1), shape.count(2)}; }
+  Input read_data(Geometry geometry) const;
+  Input read_diff(Geometry geometry) const;
+  Output write_data(Geometry geometry) const;
+  Output write_diff(Geometry geometry) const;
+  Input read_data() const { return read_data(geometry()); }
+  Input read_diff() const { return read_diff(geometry()); }
+  Output write_data() const { return write_data(geometry()); }
+  Output write_diff() const { return write_diff(geometry()); }
+};
+
+struct Ports {
+  std::vector<Port> bottom, top, param;
+  float* workspace;  // OperatorTraits::workspace floats, kept from forward to backward
+};
+
+struct OperatorTraits {
+  // Reaches its bottoms and tops only through Port's views.
+  bool any_layout = false;
+  // Writes whole quads through Port's views and never reads its top's data, so a rectifier
+  // before or after it can be fused in.
+  bool absorbs_rectifiers = false;
+  // Every top holds the first bottom's data, in the same order.
+  bool copies_data = false;
+  Index workspace = 0;
+};
+
+// A node of the plan: records the steps of its forward and backward pass, for any device.
+class Operator {
+ public:
+  virtual ~Operator() = default;
+
+  virtual OperatorTraits operator_traits() const { return {}; }
+  virtual void forward(Recorder& /*recorder*/, const Ports& /*ports*/) const {}
+  // Overwrites the diff of each bottom that wants a gradient, and adds to those of parameters.
+  virtual void backward(Recorder& /*recorder*/, const Ports& /*ports*/) const {}
+};
+
+using OperatorPtr = std::shared_ptr<const Operator>;
+
+}  // namespace caffe

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "caffe/operator.hpp"
+
+namespace caffe {
+
+// Puts bottom channel c in component first + c * step of one quaternion, and zero in the others.
+class EmbedChannels : public Operator {
+ public:
+  EmbedChannels(int first, int step) : first(first), step(step) {}
+
+  OperatorTraits operator_traits() const override { return {.any_layout = true}; }
+  void forward(Recorder& recorder, const Ports& ports) const override;
+  void backward(Recorder& recorder, const Ports& ports) const override;
+
+  int first, step;
+};
+
+}  // namespace caffe

@@ -1,0 +1,135 @@
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "caffe/backend.hpp"
+#include "caffe/device/fault.hpp"
+#include "caffe/reflection.hpp"
+
+namespace caffe {
+
+// The errors that a net's kernels can report.
+class Faults {
+ public:
+  using Message = std::function<std::string(float value)>;
+
+  const BufferPtr& word() const { return word_; }
+  // Numbers the checks by name, so that recording a layer again gives the same kernel.
+  int add(const std::string& name, Message message);
+  // Throws and clears the reported fault, if there is one.
+  void raise_if_reported();
+
+ private:
+  BufferPtr word_ = make_buffer<UInt64>(1);
+  std::unordered_map<std::string, int> numbers_;
+  std::vector<Message> messages_;
+};
+
+// Collects the steps of a program. Nothing runs while recording, and the pointers handed out are
+// placeholders: offset them and put them in functors, but never follow them.
+class Recorder {
+ public:
+  explicit Recorder(BackendPtr backend, Faults* faults = nullptr)
+      : backend_(std::move(backend)), faults_(faults) {}
+
+  const BackendPtr& backend() const { return backend_; }
+
+  // Names the steps that follow, and says where their errors come from.
+  void begin(std::string name, std::string place = {});
+
+  template <class T = float>
+  T* use(const BufferPtr& buffer) {
+    return static_cast<T*>(placeholder(buffer));
+  }
+
+  // Uninitialised memory that lives from its first use to its last.
+  template <class T = float>
+  T* scratch(Index count) {
+    return use<T>(make_buffer<T>(count, true));
+  }
+
+  template <class T>
+  const T* constant(const std::vector<T>& values) {
+    const BufferPtr buffer = make_buffer<T>(Index(values.size()));
+    std::copy(values.begin(), values.end(), buffer->write<T>());
+    return use<T>(buffer);
+  }
+
+  // From here on, the first contribution to each parameter's gradient replaces its old value.
+  void start_fresh_gradients() { fresh_gradients_ = true; }
+  Accumulator accumulator(float* gradient);
+
+  FaultReporter check(Faults::Message message);
+
+  // Calls the functor over an extent. A team has up to `row` members, and `cycles` is a rough
+  // cost of one call on the CPU, if that is more than `row`.
+  template <class F>
+  void map(Extent extent, const F& functor, Index row = 1, Index cycles = 1) {
+    const Map<F> loop{extent, functor};
+    add(loop, {cpu::best_task<Map<F>>(), extent.count(), extent.count() * greater(row, cycles)},
+        map_launch(extent.count(), row));
+  }
+
+  template <class F>
+  void map(Index count, const F& functor, Index row = 1, Index cycles = 1) {
+    map(Extent{1, 1, count}, functor, row, cycles);
+  }
+
+  // Calls the functor on packs of channels, in the order that suits `written`.
+  template <class F>
+  void map_channels(Sites sites, const Tensor<float>& written, const F& functor) {
+    const Index rows = sites.items * sites.height;
+    add(ChannelMap<F>{sites, functor},
+        {cpu::best_task<ChannelMap<F>>(), rows, rows * sites.width * (sites.channels + 16)},
+        channel_map_launch(sites, written.channel_stride == 1));
+  }
+
+  // Calls finish(0, term(0) + ... + term(count - 1)), adding in a fixed order.
+  template <class Term, class Finish>
+  void sum(Index count, const Term& term, const Finish& finish) {
+    constexpr Index kChunk = 1024;
+    if (count <= kChunk) return map(1, SumChunks<Term, Finish>{count, count, term, finish}, count);
+    const Index chunks = ceil_div(count, kChunk);
+    float* const totals = scratch(chunks);
+    map(chunks, SumChunks<Term, StoreScaled>{count, kChunk, term, {totals}}, kChunk);
+    sum(chunks, Load{totals}, finish);
+  }
+
+  void fill(Index count, float* to, float value);
+  void copy(Index count, const float* from, float* to);
+  void copy_rows(Index rows, Index length, const CopyRows& copy);
+  void add(Index count, const float* a, const float* b, float* to);
+
+  // For backends: a step with its own way of launching.
+  template <class F>
+  void add(const F& functor, CpuLaunch cpu, GpuLaunch gpu) {
+    add_step(&functor, sizeof functor, typeid(F), std::move(cpu), std::move(gpu),
+             [](FieldVisitor& visitor, const void* f) {
+               reflection::visit(visitor, *static_cast<const F*>(f));
+             });
+  }
+
+  std::vector<Step> take_steps() { return std::move(steps_); }
+
+ private:
+  class StepBuilder;
+
+  void* placeholder(const BufferPtr& buffer);
+  void add_step(const void* functor, Index bytes, const std::type_info& type, CpuLaunch cpu,
+                GpuLaunch gpu, void (*visit)(FieldVisitor&, const void*));
+  static GpuLaunch map_launch(Index calls, Index row);
+  static GpuLaunch channel_map_launch(Sites sites, bool channels_first);
+
+  BackendPtr backend_;
+  Faults* faults_;
+  std::string name_, place_;
+  std::vector<BufferPtr> buffers_;
+  std::unordered_map<const Buffer*, Index> buffer_numbers_;
+  bool fresh_gradients_ = false;
+  std::unordered_set<const float*> started_gradients_;
+  std::vector<Step> steps_;
+};
+
+}  // namespace caffe

@@ -1,0 +1,99 @@
+// Walks the fields of a functor. Its pointers tell the plan what a step reads (const) and writes,
+// and its other fields become compile-time constants of the GPU kernel.
+#pragma once
+
+#include <type_traits>
+#include <typeinfo>
+
+#include "caffe/device/portable.hpp"
+
+namespace caffe {
+
+class FieldVisitor {
+ public:
+  virtual void open(const char* source_file) = 0;  // null unless the struct is a kernel
+  virtual void close() = 0;
+  virtual void integer(Int64 value, const std::type_info* enumeration) = 0;
+  virtual void real(float value) = 0;
+  virtual void pointer(const void* field, const std::type_info& type, bool writes) = 0;
+
+ protected:
+  ~FieldVisitor() = default;
+};
+
+namespace reflection {
+
+struct Anything {
+  template <class T>
+  operator T() const;
+};
+
+template <class T, class... Fields>
+constexpr int field_count() {
+  if constexpr (requires { T{Fields{}..., Anything{}}; }) {
+    return field_count<T, Fields..., Anything>();
+  } else {
+    return sizeof...(Fields);
+  }
+}
+
+template <class T>
+void visit(FieldVisitor& visitor, const T& value);
+
+template <class... T>
+void visit_each(FieldVisitor& visitor, const T&... values) {
+  (visit(visitor, values), ...);
+}
+
+template <class T, int N>
+void visit_members(FieldVisitor& visitor, const Array<T, N>& array) {
+  visitor.open(nullptr);
+  for (const T& item : array.items) visit(visitor, item);
+  visitor.close();
+}
+
+template <class T>
+void visit_members(FieldVisitor& visitor, const T& value) {
+  constexpr int count = field_count<T>();
+  static_assert(count <= 10, "group some of the functor's fields in a struct");
+#define CAFFE_MEMBERS(n, ...)          \
+  if constexpr (count == n) {          \
+    const auto& [__VA_ARGS__] = value; \
+    visit_each(visitor, __VA_ARGS__);  \
+  }
+  CAFFE_MEMBERS(1, a)
+  CAFFE_MEMBERS(2, a, b)
+  CAFFE_MEMBERS(3, a, b, c)
+  CAFFE_MEMBERS(4, a, b, c, d)
+  CAFFE_MEMBERS(5, a, b, c, d, e)
+  CAFFE_MEMBERS(6, a, b, c, d, e, f)
+  CAFFE_MEMBERS(7, a, b, c, d, e, f, g)
+  CAFFE_MEMBERS(8, a, b, c, d, e, f, g, h)
+  CAFFE_MEMBERS(9, a, b, c, d, e, f, g, h, i)
+  CAFFE_MEMBERS(10, a, b, c, d, e, f, g, h, i, j)
+#undef CAFFE_MEMBERS
+}
+
+template <class T>
+void visit(FieldVisitor& visitor, const T& value) {
+  if constexpr (std::is_pointer_v<T>) {
+    visitor.pointer(&value, typeid(T), !std::is_const_v<std::remove_pointer_t<T>>);
+  } else if constexpr (std::is_same_v<T, float>) {
+    visitor.real(value);
+  } else if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
+    visitor.integer(static_cast<Int64>(value), std::is_enum_v<T> ? &typeid(T) : nullptr);
+  } else {
+    static_assert(std::is_aggregate_v<T> && std::is_trivially_copyable_v<T>,
+                  "a functor holds only floats, integers, enums, pointers and structs of those");
+    if constexpr (requires { T::kSource; }) {
+      visitor.open(T::kSource);
+    } else {
+      visitor.open(nullptr);
+    }
+    visit_members(visitor, value);
+    visitor.close();
+  }
+}
+
+}  // namespace reflection
+}  // namespace caffe

@@ -1,0 +1,3 @@
+from caffe.cli import main
+
+raise SystemExit(main())

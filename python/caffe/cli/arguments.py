@@ -1,0 +1,112 @@
+"""The command line, which takes flags as gflags does: one dash or two, before or after the verb."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import caffe
+from caffe._core import Error
+from caffe.cli import evaluate, prepare, train
+from caffe.cli.devices import query_devices
+from caffe.data.catalogue import DATA_SETS
+from caffe.errors import suggestion
+
+_EFFECTS = ("stop", "snapshot", "none")
+
+# Caffe accepts each of these with each of its verbs.
+_CAFFE_FLAGS: dict[str, dict[str, Any]] = {
+    "solver": {"metavar": "FILE", "help": "the solver prototxt"},
+    "model": {"metavar": "FILE", "help": "the net prototxt"},
+    "weights": {"metavar": "FILES", "help": "caffemodels to load, separated by commas"},
+    "snapshot": {"metavar": "FILE", "help": "a solverstate to resume from"},
+    "gpu": {"metavar": "ID", "help": "the GPU to use"},
+    "iterations": {"type": int, "default": 50, "help": "how many batches to run (default: 50)"},
+    "phase": {"choices": ("TRAIN", "TEST"), "type": str.upper, "help": "default: TRAIN"},
+    "level": {"type": int, "help": "the net's level"},
+    "stage": {"default": "", "metavar": "STAGES", "help": "the net's stages, separated by commas"},
+    "sigint_effect": {"choices": _EFFECTS, "default": "stop", "help": "default: stop"},
+    "sighup_effect": {"choices": _EFFECTS, "default": "snapshot", "help": "default: snapshot"},
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}. See {self.prog} --help")
+
+
+def _parser() -> tuple[_Parser, list[str]]:
+    parser = _Parser(prog="caffe", description=caffe.__doc__)
+    parser.add_argument("--version", action="version", version=f"qcaffe {caffe.__version__}")
+    verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
+
+    def verb(name: str, run: Callable[[argparse.Namespace], None], flags: str = "") -> _Parser:
+        command = verbs.add_parser(
+            name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        command.set_defaults(run=run)
+        for flag, settings in _CAFFE_FLAGS.items() if flags else ():
+            hidden = {} if flag in flags.split() else {"help": argparse.SUPPRESS}
+            command.add_argument(f"--{flag}", **settings | hidden)
+        return command
+
+    new = verb("new", prepare.new)
+    new.add_argument("model", nargs="?", help="such as mnist/FQReLU-QIP-1")
+    new.add_argument("folder", nargs="?", type=Path)
+    new.add_argument("--init", help="qhe (the default), qxavier, he or xavier")
+    new.add_argument("--data", metavar="SET", help="a named data set, if not the model's own")
+    new.add_argument("--epochs", type=int, help="default: 100 for mnist, 600 for cifar10")
+    new.add_argument("--augment", action="store_true", help="mirror and shift CIFAR-10 images")
+    new.add_argument("--force", action="store_true", help="replace files that differ")
+    new.add_argument("--list", action="store_true", help="print the names of the models")
+
+    data = verb("data", prepare.data)
+    data.add_argument("name", help=", ".join(DATA_SETS))
+    data.add_argument(
+        "--from",
+        dest="source",
+        metavar="DIR",
+        type=Path,
+        help="import the official files from here",
+    )
+    data.add_argument("--lmdb", metavar="DIR", type=Path, help="also write DIR/train and DIR/test")
+
+    for command in (
+        verb(
+            "train",
+            train.train,
+            "solver weights snapshot gpu level stage sigint_effect sighup_effect",
+        ),
+        verb("test", evaluate.test, "model weights iterations gpu level stage"),
+        verb("time", evaluate.benchmark, "model iterations phase gpu level stage"),
+    ):
+        command.add_argument(
+            "--cpu", action="store_true", help="use the CPU even if there is a GPU"
+        )
+    verb("device_query", query_devices, "gpu")
+    return parser, list(verbs.choices)
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser, verbs = _parser()
+    words = [f"-{w}" if w[:1] == "-" and w[1:3].isalpha() and len(w) > 2 else w for w in arguments]
+    valued = {f"--{flag}" for flag in _CAFFE_FLAGS}
+    for index, word in enumerate(words):
+        if not word.startswith("-") and (index == 0 or words[index - 1] not in valued):
+            if word not in verbs:
+                raise Error(
+                    f'unknown verb "{word}"{suggestion(word, verbs) or ". See caffe --help"}'
+                )
+            words.insert(0, words.pop(index))
+            break
+    options, extra = parser.parse_known_args(words)
+    if extra:
+        hint = ". Files follow a flag, such as --solver or --model"
+        if extra[0].startswith("-"):
+            flags = (f"--{flag}" for flag in vars(options))
+            hint = (
+                suggestion(extra[0].partition("=")[0], flags)
+                or f". See caffe {options.verb} --help"
+            )
+        raise Error(f'{options.verb} does not take "{extra[0]}"{hint}')
+    return options

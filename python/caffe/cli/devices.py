@@ -1,0 +1,75 @@
+"""Chooses the device for a command, and describes GPUs."""
+
+import argparse
+
+from caffe import _core, device
+from caffe._core import Error
+from caffe.logs import log
+from caffe.proto import Message
+
+
+def _ordinals(flag: str) -> list[int]:
+    if flag == "all":
+        device.gpu_properties(0)
+        return list(range(len(_core.list_gpus())))
+    try:
+        return [int(part) for part in flag.split(",")]
+    except ValueError:
+        raise Error(f'--gpu takes a GPU number, such as 0, not "{flag}"') from None
+
+
+def _use_gpu(ordinal: int) -> str:
+    device.set_device(ordinal)
+    device.set_mode_gpu()
+    return f"GPU {ordinal}: {device.backend().name}"
+
+
+def _use_cpu() -> str:
+    device.set_mode_cpu()
+    return f"CPU: {device.backend().name}"
+
+
+def choose_device(options: argparse.Namespace, solver: Message | None = None) -> str:
+    """Select by the flags, then by solver_mode, and otherwise take a GPU if there is one."""
+    has_mode = solver is not None and solver.HasField("solver_mode")
+    usual = solver.device_id if solver is not None else 0
+    if options.gpu is not None:
+        ordinals = _ordinals(options.gpu)
+        if options.cpu or len(ordinals) > 1:
+            raise Error("a net runs on one device: give --cpu, or --gpu with a single number")
+        return _use_gpu(ordinals[0])
+    if options.cpu or (has_mode and solver.solver_mode == solver.CPU):
+        return _use_cpu()
+    if has_mode:
+        try:
+            return _use_gpu(usual)
+        except Error as error:
+            raise Error(
+                f"{options.solver} has solver_mode: GPU, which --cpu overrides; {error}"
+            ) from None
+    if device.has_gpu():
+        try:
+            return _use_gpu(usual)
+        except Error as error:
+            log.warning("Falling back to the CPU: %s", error)
+    return _use_cpu()
+
+
+def query_devices(options: argparse.Namespace) -> None:
+    """Describe the CPU and the GPUs."""
+    if options.gpu is None:
+        log.info("CPU:                           %s", _core.cpu_backend().name)
+        if not device.has_gpu():
+            log.info("No GPU is available.")
+            return
+    for ordinal in _ordinals(options.gpu or "all"):
+        gpu = device.gpu_properties(ordinal)
+        for label, value in {
+            "Device id": ordinal,
+            "Major revision number": gpu.architecture // 10,
+            "Minor revision number": gpu.architecture % 10,
+            "Name": gpu.name,
+            "Total global memory": gpu.memory_bytes,
+            "Number of multiprocessors": gpu.multiprocessors,
+        }.items():
+            log.info("%-30s %s", f"{label}:", value)

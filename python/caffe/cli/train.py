@@ -1,0 +1,88 @@
+"""caffe train."""
+
+import argparse
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from caffe._core import Error
+from caffe.cli.devices import choose_device
+from caffe.cli.flags import listed, required
+from caffe.logs import log
+from caffe.proto import caffe_pb2
+from caffe.solver import Monitor, Solver
+from caffe.solver_settings import SolverSettings
+
+
+class _SnapshotRequests(Monitor):
+    """Takes a requested snapshot between iterations, not inside the signal handler."""
+
+    pending = False
+
+    def trained(self, solver: Solver, losses: Sequence[float]) -> None:
+        if self.pending:
+            self.pending = False
+            solver.snapshot()
+
+
+@contextlib.contextmanager
+def _handling_signals(solver: Solver, effects: dict[signal.Signals, str]) -> Iterator[None]:
+    requests = _SnapshotRequests()
+    solver.monitors.append(requests)
+
+    def handle(number: int, _frame: object) -> None:
+        effect = effects[signal.Signals(number)]
+        requests.pending |= effect == "snapshot"
+        if effect == "stop":
+            solver.stop()
+
+    previous = {number: signal.signal(number, handle) for number in effects}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _settings(options: argparse.Namespace) -> SolverSettings:
+    if options.snapshot and options.weights:
+        raise Error("give --snapshot to resume or --weights to fine-tune, not both")
+    settings = SolverSettings.read(required(options, "solver"))
+    param = settings.param
+    if param.max_iter == 0:
+        raise Error(f"{options.solver}: max_iter is missing or zero")
+    param.train_state.MergeFrom(
+        caffe_pb2.NetState(level=options.level, stage=listed(options.stage))
+    )
+    if options.snapshot or options.weights:
+        del param.weights[:]
+    return settings
+
+
+def train(options: argparse.Namespace) -> None:
+    """Train or fine-tune a model."""
+    settings = _settings(options)
+    with contextlib.ExitStack() as stack:
+        display = None
+        if sys.stderr.isatty():
+            from caffe.cli.progress import ProgressDisplay
+
+            display = stack.enter_context(ProgressDisplay(Path(options.solver)))
+        device = choose_device(options, settings.param)
+        log.info("Using %s", device)
+        solver = Solver(settings)
+        for file in listed(options.weights):
+            log.info("Finetuning from %s", file)
+            solver.net.copy_from(file)
+        if display:
+            display.follow(solver, device)
+        effects = {
+            signal.SIGINT: options.sigint_effect,
+            signal.SIGHUP: options.sighup_effect,
+            signal.SIGTERM: "stop",
+        }
+        log.info("Starting Optimization")
+        with _handling_signals(solver, effects):
+            solver.solve(options.snapshot)

@@ -1,0 +1,1 @@
+"""Where a Data layer's records come from."""

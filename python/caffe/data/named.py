@@ -1,0 +1,53 @@
+"""The named sets as arrays, stored once in the data folder."""
+
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from caffe._core import Error
+from caffe.data import catalogue, official
+from caffe.data.official import Split
+from caffe.files import cache_folder, replacing
+
+
+def folder_of(name: str) -> Path:
+    if not catalogue.find(name).files:
+        return Path(__file__).parent / name
+    return cache_folder("CAFFE_DATA_DIR", "data") / name
+
+
+def install(name: str, source: Path | None = None) -> None:
+    """Store a set, from its official files in `source` or else from the internet."""
+    data_set = catalogue.find(name)
+    if not data_set.files:
+        raise Error(f"{name} is part of the package, so there is nothing to import")
+    with tempfile.TemporaryDirectory() as downloads:
+        if source is None:
+            from caffe.data.download import download
+
+            download(data_set, source := Path(downloads))
+        splits = official.read(data_set, source)
+    for split, (images, labels) in splits.items():
+        with replacing(folder_of(name) / f"{split}.npz") as file:
+            np.savez(file, images=images, labels=labels)
+
+
+def load(name: str, split: str) -> Split:
+    """The images, as (count, channels, height, width) bytes in RGB order, and their labels."""
+    splits = catalogue.find(name).sizes
+    if split not in splits:
+        raise Error(
+            f'{name} has no part "{split}": use {" or ".join(f"{name}/{s}" for s in splits)}'
+        )
+    try:
+        return _read(folder_of(name) / f"{split}.npz")
+    except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError):
+        install(name)  # the stored copy is missing or damaged
+        return _read(folder_of(name) / f"{split}.npz")
+
+
+def _read(path: Path) -> Split:
+    with path.open("rb") as file, np.load(file) as arrays:
+        return arrays["images"], arrays["labels"]

@@ -1,0 +1,23 @@
+"""Helpers for messages that name a cause and a place."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from caffe._core import Error
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or nothing if none is near."""
+    by_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_case, n=1)
+    return f'. Did you mean "{by_case[nearest[0]]}"?' if nearest else ""
+
+
+@contextmanager
+def at_place(place: object) -> Iterator[None]:
+    """Say where the errors of a block come from."""
+    try:
+        yield
+    except Error as error:
+        raise Error(f"{place}: {error}") from None

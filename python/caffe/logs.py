@@ -1,0 +1,30 @@
+"""Log lines in glog's format, which the tools that parse Caffe's logs expect."""
+
+import logging
+import os
+import sys
+import threading
+from datetime import datetime
+
+
+class GlogHandler(logging.Handler):
+    """Writes to whatever sys.stderr is at the time."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        time = datetime.fromtimestamp(record.created).strftime("%m%d %H:%M:%S.%f")
+        source = f"{threading.get_native_id():5} {record.filename}:{record.lineno}"
+        sys.stderr.write(f"{record.levelname[0]}{time} {source}] {record.getMessage()}\n")
+        sys.stderr.flush()
+
+
+_LEVELS = {"1": logging.WARNING, "2": logging.ERROR, "3": logging.CRITICAL}
+
+log = logging.getLogger("caffe")
+log.propagate = False
+log.addHandler(GlogHandler())
+log.setLevel(_LEVELS.get(os.environ.get("GLOG_minloglevel", ""), logging.INFO))  # noqa: SIM112
+
+
+def describe_output(name: str, value: float, loss_weight: float) -> str:
+    weighted = f" (* {loss_weight:g} = {loss_weight * value:g} loss)" if loss_weight else ""
+    return f"{name} = {value:g}{weighted}"

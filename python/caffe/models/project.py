@@ -1,0 +1,30 @@
+"""A model's three prototxt files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from caffe._core import Error
+from caffe.files import StrPath, read_bytes, replacing
+from caffe.proto import Message
+from caffe.proto.files import to_text
+
+
+@dataclass
+class Project:
+    train_test: Message
+    deploy: Message
+    solver: Message
+
+    def files(self) -> dict[str, str]:
+        return {f"{name}.prototxt": to_text(message) for name, message in vars(self).items()}
+
+    def write(self, folder: StrPath, overwrite: bool = False) -> Path:
+        """Write the files and return the solver's path. Other content is replaced only if asked."""
+        contents = {Path(folder, name): text.encode() for name, text in self.files().items()}
+        for path, content in contents.items():
+            if not overwrite and path.exists() and read_bytes(path) != content:
+                raise Error(f"{path} exists and differs. Choose another folder, or add --force")
+        for path, content in contents.items():
+            with replacing(path) as file:
+                file.write(content)
+        return Path(folder, "solver.prototxt")

@@ -1,0 +1,210 @@
+"""The 26 models of Altamirano and Gershenson's study (arXiv 2409.00140, Tables 1 and 3)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from caffe._core import Error
+from caffe.data import catalogue
+from caffe.data.catalogue import DataSet
+from caffe.data.sources import NAMED_PREFIX
+from caffe.errors import suggestion
+from caffe.models.project import Project
+from caffe.net_spec import NetSpec, Top, layers, params
+from caffe.proto import Message, caffe_pb2
+
+CLASSES = 10
+TEST_BATCH = 100
+
+
+@dataclass(frozen=True)
+class Model:
+    family: str
+    activation: str
+    head: str  # the type of the fully connected layers
+    widths: tuple[int, ...]  # num_output of every weighted layer but the last
+
+    @property
+    def is_quaternion(self) -> bool:
+        return self.head != "InnerProduct"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    batch: int
+    epochs: int
+    weight_decay: float
+    mean: tuple[float, ...] = ()
+
+
+_RECIPES = {
+    "mnist": Recipe(64, 100, 5e-4),
+    "cifar10": Recipe(100, 600, 4e-3, (125.3, 123.0, 113.9)),
+}
+
+_CIFAR_WIDTHS = {"1": (16, 16, 32), "1-2": (8, 8, 16), "1-4": (4, 4, 8)}
+_WIDTHS = {
+    ("mnist", "QIP"): {"1": (10, 25, 256), "1-2": (5, 13, 128), "1-4": (3, 6, 64)},
+    ("mnist", "QFC"): {"1": (20, 50, 128), "1-2": (10, 25, 64), "1-4": (5, 13, 32)},
+    ("cifar10", "QIP"): _CIFAR_WIDTHS,
+    ("cifar10", "QFC"): _CIFAR_WIDTHS,
+}
+
+MODELS = {
+    f"{family}/{activation}-{head}-{size}": Model(family, activation, head, widths)
+    for (family, head), sizes in _WIDTHS.items()
+    for activation in ("FQReLU", "SQReLU")
+    for size, widths in sizes.items()
+} | {
+    "mnist/CONV-ReLU-IP": Model("mnist", "ReLU", "InnerProduct", (20, 52, 500)),
+    "cifar10/CONV-ReLU-IP": Model("cifar10", "ReLU", "InnerProduct", (32, 32, 64)),
+}
+
+# The first of each is the default.
+INITIALISATIONS = {
+    "qhe": {"type": "qhe"},
+    "qxavier": {"type": "qxavier"},
+    "xavier": {"type": "channelwise_xavier"},
+    "he": {"type": "channelwise_he"},
+}
+_REAL_INITIALISATIONS = {
+    "he": {"type": "msra"},
+    "xavier": {"type": "xavier", "variance_norm": "AVERAGE"},
+}
+
+
+def _add_classifier(net: NetSpec, model: Model, filler: dict[str, str]) -> Top:
+    """Add the layers from `net.data` to the class scores."""
+    prefix = "Quaternion" if model.is_quaternion else ""
+    top: Top = net.data
+
+    def add(name: str, kind: str, **settings: Any) -> None:
+        nonlocal top
+        top = net[name] = getattr(layers, kind)(top, **settings)
+
+    add("quaternions", "ToQuaternion")
+    is_mnist = model.family == "mnist"
+    for i, width in enumerate(model.widths[:2] if is_mnist else model.widths, start=1):
+        add(
+            f"conv{i}",
+            f"{prefix}Convolution",
+            num_output=width,
+            kernel_size=5,
+            weight_filler=filler,
+        )
+        if not is_mnist:
+            add(f"relu{i}", model.activation, in_place=True)
+        if i < 3:
+            window = 2 if is_mnist else 3
+            add(
+                f"pool{i}",
+                f"{prefix}Pooling",
+                pool=params.Pooling.AVE,
+                kernel_size=window,
+                stride=2,
+            )
+    if is_mnist:
+        add("fc1", model.head, num_output=model.widths[2], weight_filler=filler)
+        add("relu1", model.activation, in_place=True)
+
+    last = "fc2" if is_mnist else "fc1"
+    if model.head != "QFC":
+        add(last, model.head, num_output=CLASSES, weight_filler=filler)
+        return top
+    add(last, "QFC", num_output=math.ceil(CLASSES / 4), weight_filler=filler)
+    net.scores, net.unused = layers.Slice(top, slice_point=CLASSES, ntop=2)
+    net.silence = layers.Silence(net.unused, ntop=0)
+    top = net.scores
+    return top
+
+
+def _data_layer(data: DataSet, phase: int, batch: int, transform: dict[str, Any]) -> NetSpec:
+    training = phase == caffe_pb2.TRAIN
+    net = NetSpec()
+    net.data, net.label = layers.Data(
+        source=f"{NAMED_PREFIX}{data.name}/{'train' if training else 'test'}",
+        batch_size=batch,
+        transform_param=transform,
+        include={"phase": phase},
+        ntop=2,
+        **({"shuffle": True} if training else {}),
+    )
+    return net
+
+
+def _train_test(model: Model, filler: dict[str, str], data: DataSet, augment: bool) -> Message:
+    recipe = _RECIPES[model.family]
+    transform = {"scale": (4 if augment else 1) / 255, "mean_value": recipe.mean}
+    augmentation = {"mirror": True, "pad": 2, "crop_size": data.shape[1]} if augment else {}
+    net = _data_layer(data, caffe_pb2.TRAIN, recipe.batch, transform | augmentation)
+    scores = _add_classifier(net, model, filler)
+    net.accuracy = layers.Accuracy(scores, net.label, include={"phase": caffe_pb2.TEST})
+    net.loss = layers.SoftmaxWithLoss(scores, net.label)
+    param = net.to_proto()
+    param.layer.insert(
+        1, _data_layer(data, caffe_pb2.TEST, TEST_BATCH, transform).to_proto().layer[0]
+    )
+    return param
+
+
+def _deploy(model: Model, filler: dict[str, str], data: DataSet) -> Message:
+    net = NetSpec()
+    net.data = layers.Input(shape={"dim": [1, *data.shape]})
+    net.prob = layers.Softmax(_add_classifier(net, model, filler))
+    return net.to_proto()
+
+
+def _solver(recipe: Recipe, data: DataSet, epochs: int, augment: bool) -> Message:
+    epoch = math.ceil(data.sizes["train"] / recipe.batch)
+    iterations = epochs * epoch
+    return caffe_pb2.SolverParameter(
+        net="train_test.prototxt",
+        paths_from_solver_folder=True,
+        test_iter=[data.sizes["test"] // TEST_BATCH],
+        test_interval=epoch,
+        base_lr=0.01,
+        lr_policy="multistep",
+        gamma=0.1,
+        stepvalue=[iterations * 7 // 10, iterations * 9 // 10],
+        momentum=0.9,
+        weight_decay=1e-3 if augment else recipe.weight_decay,
+        max_iter=iterations,
+        display=100,
+        snapshot=epoch * max(10, epochs // 10),
+        snapshot_prefix="snapshots/model",
+    )
+
+
+def build(
+    name: str,
+    init: str | None = None,
+    data: str | None = None,
+    epochs: int | None = None,
+    augment: bool = False,
+) -> Project:
+    """The nets and solver of a model such as "mnist/FQReLU-QIP-1"."""
+    if name not in MODELS:
+        raise Error(f'unknown model "{name}"{suggestion(name, MODELS) or ". See caffe new --list"}')
+    model = MODELS[name]
+    fillers = INITIALISATIONS if model.is_quaternion else _REAL_INITIALISATIONS
+    if init is not None and init.lower() not in fillers:
+        raise Error(f'{name} is initialised by {" or ".join(fillers)}, not "{init}"')
+    filler = fillers[init.lower()] if init else next(iter(fillers.values()))
+
+    data_set, usual = catalogue.find(data or model.family), catalogue.find(model.family)
+    if data_set.shape != usual.shape:
+        raise Error(f"{name} takes {usual.shape} images, but those of {data} are {data_set.shape}")
+    if augment and model.family != "cifar10":
+        raise Error("the augmented recipe is for the cifar10 models: a mirrored digit is no digit")
+    recipe = _RECIPES[model.family]
+    epochs = recipe.epochs if epochs is None else epochs
+    if not 1 <= epochs <= 1_000_000:
+        raise Error(f"the number of epochs must be 1 to 1,000,000, not {epochs}")
+
+    project = Project(
+        _train_test(model, filler, data_set, augment),
+        _deploy(model, filler, data_set),
+        _solver(recipe, data_set, epochs, augment),
+    )
+    project.train_test.name = project.deploy.name = name
+    return project

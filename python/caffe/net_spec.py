@@ -1,0 +1,170 @@
+"""Nets written in Python: `layers.Type(bottoms..., field=value)`, named through a NetSpec."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from caffe._core import Error
+from caffe.errors import suggestion
+from caffe.proto import Message, caffe_pb2
+
+_LAYER_FIELDS = caffe_pb2.LayerParameter.DESCRIPTOR.fields_by_name
+
+# The field that holds each layer type's own settings.
+_OWN_FIELD = {
+    field.message_type.name.removesuffix("Parameter"): name
+    for name, field in _LAYER_FIELDS.items()
+    if name.endswith("_param")
+} | {
+    "QuaternionConvolution": "convolution_param",
+    "QuaternionPooling": "pooling_param",
+    "QFC": "inner_product_param",
+    "QIP": "inner_product_param",
+}
+
+
+def _assign(message: Message, name: str, value: Any) -> None:
+    fields = message.DESCRIPTOR.fields_by_name
+    if name not in fields:
+        raise Error(f'{message.DESCRIPTOR.name} has no field "{name}"{suggestion(name, fields)}')
+    if fields[name].is_repeated:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, dict):
+                _assign_all(getattr(message, name).add(), item)
+            else:
+                getattr(message, name).append(item)
+    elif isinstance(value, dict):
+        _assign_all(getattr(message, name), value)
+    else:
+        setattr(message, name, value)
+
+
+def _assign_all(message: Message, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        _assign(message, name, value)
+
+
+class Top:
+    """An output of a layer."""
+
+    def __init__(self, fn: "Function", n: int) -> None:
+        self.fn, self.n = fn, n
+
+    def to_proto(self) -> Message:
+        return to_proto(self)
+
+
+class Function:
+    """A layer, its settings and the tops that it reads."""
+
+    def __init__(self, type_name: str, inputs: tuple[Top, ...], params: dict[str, Any]) -> None:
+        for index, bottom in enumerate(inputs):
+            if not isinstance(bottom, Top):
+                raise TypeError(f"bottom {index} of {type_name} is a {type(bottom).__name__}")
+        self.type_name, self.inputs, self.params = type_name, inputs, params
+        self.ntop: int = params.pop("ntop", 1)
+        self.in_place: bool = params.pop("in_place", False)
+        self.tops = tuple(Top(self, n) for n in range(self.ntop))
+
+    def settings(self) -> Message:
+        layer = caffe_pb2.LayerParameter(type=self.type_name)
+        own = getattr(layer, _OWN_FIELD[self.type_name]) if self.type_name in _OWN_FIELD else None
+        for name, value in self.params.items():
+            is_own = own is not None and (
+                name in own.DESCRIPTOR.fields_by_name or name not in _LAYER_FIELDS
+            )
+            _assign(own if is_own else layer, name, value)
+        return layer
+
+
+def _in_running_order(last: list[Function]) -> Iterator[Function]:
+    done: set[Function] = set()
+    pending = last[::-1]
+    while pending:
+        function = pending[-1]
+        waiting = [top.fn for top in function.inputs if top.fn not in done]
+        if waiting:
+            pending += waiting[::-1]
+        elif pending.pop() not in done:
+            done.add(function)
+            yield function
+
+
+def _build(outputs: list[Top | Function], names: dict[Top | Function, str]) -> Message:
+    net = caffe_pb2.NetParameter()
+    counts: Counter[str] = Counter()
+
+    def name_of(item: Top | Function, type_name: str) -> str:
+        if item not in names:
+            counts[type_name] += 1
+            names[item] = f"{type_name}{counts[type_name]}"
+        return names[item]
+
+    blobs: dict[Top, str] = {}
+    for function in _in_running_order([x.fn if isinstance(x, Top) else x for x in outputs]):
+        layer = function.settings()
+        layer.bottom.extend(blobs[top] for top in function.inputs)
+        own_names = [name_of(x, function.type_name) for x in function.tops or [function]]
+        layer.name = layer.name or own_names[0]
+        layer.top.extend((layer.bottom if function.in_place else own_names)[: function.ntop])
+        blobs.update(zip(function.tops, layer.top, strict=True))
+        net.layer.append(layer)
+    return net
+
+
+def to_proto(*tops: Top) -> Message:
+    """A NetParameter with every layer that the tops need, named automatically."""
+    return _build(list(tops), {})
+
+
+class NetSpec:
+    """Assigning a top to an attribute names it and its layer."""
+
+    tops: dict[str, Top | Function]
+
+    def __init__(self) -> None:
+        super().__setattr__("tops", {})
+
+    def __setitem__(self, name: str, top: Top | Function) -> None:
+        self.tops[name] = top
+
+    def __getitem__(self, name: str) -> Any:
+        return self.tops[name]
+
+    def __delitem__(self, name: str) -> None:
+        del self.tops[name]
+
+    __setattr__ = __setitem__
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__dict__.get("tops", ()):
+            raise AttributeError(name)
+        return self.tops[name]
+
+    def to_proto(self) -> Message:
+        return _build(list(self.tops.values()), {top: name for name, top in self.tops.items()})
+
+
+class _Layers:
+    """layers.Convolution(data, kernel_size=3, ...) returns the layer's top, or its tops."""
+
+    def __getattr__(self, type_name: str) -> Callable[..., Any]:
+        if type_name.startswith("__"):
+            raise AttributeError(type_name)
+
+        def add_layer(*bottoms: Top, **settings: Any) -> Any:
+            function = Function(type_name, bottoms, settings)
+            return function.tops[0] if function.ntop == 1 else function.tops or function
+
+        return add_layer
+
+
+class _Parameters:
+    """params.Pooling.MAX is the enum value of that name in PoolingParameter."""
+
+    def __getattr__(self, type_name: str) -> Any:
+        return getattr(caffe_pb2, f"{type_name}Parameter")
+
+
+layers = _Layers()
+params = _Parameters()

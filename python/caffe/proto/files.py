@@ -1,0 +1,98 @@
+"""Prototxt and binary files, with errors that name the file and line."""
+
+import re
+from dataclasses import dataclass, field
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+
+from caffe._core import Error
+from caffe.errors import suggestion
+from caffe.files import StrPath, read_bytes, replacing
+from caffe.proto import Message, caffe_pb2
+
+MOST_NESTING = 32
+
+_TOKEN = re.compile(r"""\#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\w+|[{}<>\n]""")
+
+
+@dataclass
+class Block:
+    """Where a message starts in a prototxt, and the messages in each of its fields."""
+
+    file: str
+    line: int = 0
+    children: dict[str, list["Block"]] = field(default_factory=dict)
+
+    def child(self, name: str, index: int = 0) -> "Block":
+        blocks = self.children.get(name, [])
+        return blocks[index] if index < len(blocks) else Block(self.file)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+def _outline(text: str, file: str) -> Block:
+    """Protobuf's parser keeps no positions, so the braces are followed here."""
+    stack, line, name = [Block(file)], 1, ""
+    for match in _TOKEN.finditer(text):
+        token = match[0]
+        if token == "\n":
+            line += 1
+        elif token in "{<":
+            block = Block(file, line)
+            stack[-1].children.setdefault(name, []).append(block)
+            stack.append(block)
+            if len(stack) > MOST_NESTING:
+                raise Error(f"{block}: blocks are nested more than {MOST_NESTING} deep")
+        elif token in "}>":
+            if len(stack) > 1:
+                stack.pop()
+                name = next(reversed(stack[-1].children))  # a list of messages names its field once
+        elif token[0] not in "#\"'":
+            name = token
+    if len(stack) > 1:
+        raise Error(f"{stack[1]}: this block is never closed")
+    return stack[0]
+
+
+def _explain(error: text_format.ParseError, file: str) -> str:
+    cause = re.sub(r"^\d+:\d+ : ('.*?': )?", "", str(error)).rstrip(".")
+    unknown = re.match(r'Message type "caffe\.(\w+)" has no field named "(\w+)"', cause)
+    if unknown:
+        owner, name = unknown.groups()
+        fields = getattr(caffe_pb2, owner).DESCRIPTOR.fields_by_name
+        cause = f'{owner} has no field "{name}"{suggestion(name, fields)}'
+    return f"{file}:{error.GetLine()}: {cause}" if error.GetLine() else f"{file}: {cause}"
+
+
+def read_text(path: StrPath, message: Message) -> Block:
+    """Parse a prototxt into `message`."""
+    try:
+        text = read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Error(f"{path} is not a prototxt: it is not UTF-8 text") from None
+    outline = _outline(text, str(path))
+    try:
+        text_format.Parse(text, message)
+    except text_format.ParseError as error:
+        raise Error(_explain(error, str(path))) from None
+    return outline
+
+
+def to_text(message: Message) -> str:
+    return text_format.MessageToString(message, as_utf8=True)
+
+
+def read_binary(path: StrPath, message: Message) -> Message:
+    try:
+        message.ParseFromString(read_bytes(path))
+    except DecodeError:
+        kind = message.DESCRIPTOR.name
+        raise Error(f"{path} is damaged, cut short or not a binary {kind}") from None
+    return message
+
+
+def write_binary(path: StrPath, message: Message) -> None:
+    with replacing(path) as file:
+        file.write(message.SerializeToString())

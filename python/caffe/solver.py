@@ -1,0 +1,207 @@
+"""pycaffe's solver: the schedule of tests, log lines and snapshots around the C++ iterations."""
+
+import math
+import random
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caffe import _core, snapshots
+from caffe._core import Error
+from caffe.files import StrPath
+from caffe.logs import describe_output, log
+from caffe.net import Net
+from caffe.proto.params import to_params
+from caffe.rates import rates
+from caffe.seeds import next_seed
+from caffe.solver_settings import SolverSettings
+
+# Python gets control back this often, to answer signals and draw progress.
+_SLICE_SECONDS = 0.1
+
+Scores = dict[str, NDArray[np.float32]]
+
+
+class Monitor:
+    """Subclass this and append it to `solver.monitors` to follow training."""
+
+    def trained(self, solver: "Solver", losses: Sequence[float]) -> None:
+        """Called after every few iterations, with the loss of each."""
+
+    def tested(self, solver: "Solver", net_index: int, scores: Scores) -> None:
+        """Called with the mean of each output of a test net."""
+
+    def saved(self, solver: "Solver", state_file: Path) -> None:
+        """Called after a snapshot."""
+
+
+class Solver:
+    """Trains the net that a solver file names, on the device that is selected."""
+
+    def __init__(self, solver_file: StrPath | SolverSettings) -> None:
+        given = isinstance(solver_file, SolverSettings)
+        settings = solver_file if given else SolverSettings.read(solver_file)
+        self.param = param = settings.param
+        seeds = random.Random(param.random_seed if param.random_seed >= 0 else next_seed())
+        self.net = Net._described(*settings.train_net(), seeds.getrandbits(64), param.iter_size)
+        self.test_nets = [
+            Net._described(*n, seeds.getrandbits(64), 1) for n in settings.test_nets()
+        ]
+        for net in self.test_nets:
+            net.share_with(self.net)
+        for file in settings.weight_files():
+            self.net.copy_from(file)
+        self.monitors: list[Monitor] = []
+        self._core = _core.Solver(self.net._core, to_params(param))
+        self._snapshots = snapshots.Snapshots(settings.snapshot_prefix())
+        self._slice = 1
+        self._stopping = False
+        self._recent_losses: deque[float] = deque(maxlen=param.average_loss)
+        self._last_display = (0, time.perf_counter())
+        log.info("Solver scaffolding done.")
+
+    @property
+    def iter(self) -> int:
+        return self._core.iteration
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the next iteration."""
+        return rates(self.param, self.iter, 1)[0]
+
+    def step(self, iterations: int) -> None:
+        """Train, with the tests, log lines and snapshots that fall due."""
+        param, end = self.param, self.iter + iterations
+        self._stopping = False
+        self._recent_losses.clear()
+        while self.iter < end and not self._stopping:
+            if self._is_due(param.test_interval) and (self.iter > 0 or param.test_initialization):
+                self._test_all()
+            displays = self._is_due(param.display)
+            losses = self._run(1 if displays else min(self._quiet_stretches(end)))
+            if displays:
+                self._display(self.iter - 1)
+            if self._is_due(param.snapshot):
+                self.snapshot()
+            for monitor in self.monitors:
+                monitor.trained(self, losses)
+
+    def solve(self, resume_file: StrPath | None = None) -> None:
+        """Train up to max_iter."""
+        param = self.param
+        log.info("Solving %s", self.net.name)
+        log.info("Learning Rate Policy: %s", param.lr_policy)
+        if resume_file is not None:
+            log.info("Restoring previous solver status from %s", resume_file)
+            self.restore(resume_file)
+        if param.snapshot or param.snapshot_after_train:
+            self._snapshots.check_writable()
+        self._last_display = (self.iter, time.perf_counter())
+        self.step(param.max_iter - self.iter)
+        if (self._stopping or param.snapshot_after_train) and not self._is_due(param.snapshot):
+            self.snapshot()
+        if self._stopping:
+            log.info("Optimization stopped early.")
+            return
+        if self._is_due(param.display):
+            self.net.forward()
+            weighted = self.net.blob_loss_weights.items()
+            self._recent_losses.append(
+                sum(w * self.net.blobs[n].data.sum() for n, w in weighted if w)
+            )
+            log.info("Iteration %d, loss = %g", self.iter, statistics.fmean(self._recent_losses))
+        if self._is_due(param.test_interval):
+            self._test_all()
+        log.info("Optimization Done.")
+
+    def stop(self) -> None:
+        """Make step return soon, or solve snapshot and return. Safe in a signal handler."""
+        self._stopping = True
+
+    def test(self, net_index: int = 0) -> Scores:
+        """Run a test net for its test_iter batches, and return the mean of each output."""
+        net = self.test_nets[net_index]
+        log.info("Iteration %d, Testing net (#%d)", self.iter, net_index)
+        net.share_with(self.net)
+        means = np.array(net._core.evaluate(self.param.test_iter[net_index]), np.float32)
+        scores = {}
+        for name in net.outputs:
+            values, means = np.split(means, [net.blobs[name].count])
+            scores[name] = values.reshape(net.blobs[name].shape)
+        if self.param.test_compute_loss:
+            weights = net.blob_loss_weights
+            log.info("Test loss: %g", sum(weights[name] * v.sum() for name, v in scores.items()))
+        _log_outputs("Test", net, scores)
+        for monitor in self.monitors:
+            monitor.tested(self, net_index, scores)
+        return scores
+
+    def snapshot(self) -> None:
+        state_file = self._snapshots.save(self)
+        for monitor in self.monitors:
+            monitor.saved(self, state_file)
+
+    def restore(self, state_file: StrPath) -> None:
+        snapshots.restore(self, state_file)
+
+    def _is_due(self, interval: int) -> bool:
+        return interval > 0 and self.iter % interval == 0
+
+    def _quiet_stretches(self, end: int) -> Iterator[int]:
+        """The iterations until each thing that needs Python."""
+        yield from (self._slice, end - self.iter)
+        for interval in (self.param.test_interval, self.param.display, self.param.snapshot):
+            if interval:
+                yield interval - self.iter % interval
+
+    def _run(self, count: int) -> list[float]:
+        first, start = self.iter, time.perf_counter()
+        losses = self._core.run(rates(self.param, first, count))
+        affordable = int(count * _SLICE_SECONDS / (time.perf_counter() - start))
+        self._slice = min(max(affordable, 1), _core.Solver.MOST_ITERATIONS_PER_RUN)
+        if not math.isfinite(sum(losses)):
+            offset = next(i for i, loss in enumerate(losses) if not math.isfinite(loss))
+            raise Error(
+                f"training diverged: the loss is {losses[offset]} at iteration {first + offset}. "
+                "Try a lower base_lr"
+            )
+        self._recent_losses.extend(losses)
+        return losses
+
+    def _test_all(self) -> None:
+        for index in range(len(self.test_nets)):
+            self.test(index)
+
+    def _display(self, iteration: int) -> None:
+        now, (last_iteration, then) = time.perf_counter(), self._last_display
+        self._last_display = (iteration, now)
+        log.info(
+            "Iteration %d (%g iter/s, %gs/%d iters), loss = %g",
+            iteration,
+            (iteration - last_iteration) / (now - then),
+            now - then,
+            self.param.display,
+            statistics.fmean(self._recent_losses),
+        )
+        _log_outputs("Train", self.net, {n: self.net.blobs[n].data for n in self.net.outputs})
+        log.info("Iteration %d, lr = %g", iteration, rates(self.param, iteration, 1)[0])
+
+
+def _log_outputs(kind: str, net: Net, outputs: Scores) -> None:
+    elements = ((name, value) for name, values in outputs.items() for value in values.flat)
+    for index, (name, value) in enumerate(elements):
+        description = describe_output(name, float(value), net.blob_loss_weights[name])
+        log.info("    %s net output #%d: %s", kind, index, description)
+
+
+class SGDSolver(Solver):
+    """Stochastic gradient descent with momentum."""
+
+
+def get_solver(solver_file: StrPath) -> Solver:
+    return SGDSolver(solver_file)

@@ -1,0 +1,42 @@
+#include "caffe/blob.hpp"
+
+#include "caffe/error.hpp"
+
+namespace caffe {
+
+Blob::Blob(const Shape& shape, bool hidden)
+    : data_(make_buffer(0, hidden)), diff_(make_buffer(0, hidden)) {
+  reshape(shape);
+}
+
+void Blob::reshape(Shape shape, Meaning meaning) {
+  shape.validate();
+  shape_ = std::move(shape);
+  meaning_ = std::move(meaning);
+  for (BufferPtr* buffer : {&data_, &diff_}) {
+    if ((*buffer)->bytes() < count() * 4) *buffer = make_buffer(count(), (*buffer)->hidden());
+  }
+}
+
+void require_quaternion_channels(const Shape& shape, int axis) {
+  const Index channels = shape.size_or_one(axis);
+  require(channels % 4 == 0, "the bottom, of shape ", shape, ", has ", channels,
+          channels == 1 ? " channel" : " channels",
+          ", but a quaternion layer needs a multiple of 4. A ToQuaternion layer turns a grey or "
+          "colour image into quaternions");
+}
+
+void Blob::require_quaternions() const {
+  require(meaning_.split_by.empty(), "layer \"", meaning_.split_by,
+          "\" splits the quaternions that reach this layer. Keep each one's four components "
+          "together on the channel axis");
+  require_quaternion_channels(shape_, 1);
+}
+
+const Shape& Blob::shape_before_flatten() const {
+  const Shape& before = meaning_.unflattened;
+  const bool flattened = before.axes() > 2 && shape_.count(2) == 1 && shape_.axes() >= 2;
+  return flattened && before[0] == shape_[0] ? before : shape_;
+}
+
+}  // namespace caffe

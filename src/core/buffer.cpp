@@ -1,0 +1,90 @@
+#include "caffe/buffer.hpp"
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+#include "caffe/backend.hpp"
+#include "caffe/error.hpp"
+
+namespace caffe {
+
+std::shared_ptr<void> allocate_host(Index bytes) {
+  constexpr Index kHugePage = 2 << 20;
+  const Index alignment = bytes >= kHugePage ? kHugePage : 64;
+  // calloc leaves large blocks untouched, so memory that is never used costs nothing.
+  const std::shared_ptr<void> block(std::calloc(bytes + alignment, 1), std::free);
+  require(block != nullptr, "out of memory: could not allocate ", bytes >> 20, " MiB on the host");
+  void* const start =
+      reinterpret_cast<void*>(round_up(reinterpret_cast<std::intptr_t>(block.get()), alignment));
+#ifdef MADV_HUGEPAGE
+  if (alignment == kHugePage) madvise(start, bytes, MADV_HUGEPAGE);
+#endif
+  return {block, start};
+}
+
+void Buffer::reveal() {
+  if (!hidden_) return;
+  hidden_ = false;
+  if (host_ || device_) std::memset(write(), 0, bytes_);  // the plan's layout means nothing now
+}
+
+void Buffer::update_host() {
+  if (!host_) host_ = allocate_host(bytes_);
+  if (host_stale_) gpu_->download(host_.get(), device_.get(), bytes_);
+  host_stale_ = false;
+}
+
+void Buffer::assume_borrower_wrote() {
+  if (!lent_) return;
+  ++version_;
+  device_stale_ = true;
+  lent_ = host_.use_count() > 1;
+}
+
+void* Buffer::host(bool writes) {
+  const std::lock_guard lock(mutex_);
+  update_host();
+  version_ += writes;
+  device_stale_ |= writes;
+  return host_.get();
+}
+
+std::shared_ptr<void> Buffer::lend() {
+  const std::lock_guard lock(mutex_);
+  update_host();
+  lent_ = true;
+  return host_;
+}
+
+UInt64 Buffer::version() {
+  const std::lock_guard lock(mutex_);
+  assume_borrower_wrote();
+  return version_;
+}
+
+void* Buffer::acquire(const BackendPtr& backend, bool writes) {
+  if (!backend->is_gpu()) return host(writes);
+  const std::lock_guard lock(mutex_);
+  if (!device_) {
+    device_ = backend->allocate(bytes_);
+    gpu_ = backend;
+  }
+  if (gpu_ != backend)
+    fail("nets on different GPUs, or in different precisions, cannot share blobs");
+  assume_borrower_wrote();
+  if (device_stale_) gpu_->upload(device_.get(), host_.get(), bytes_);
+  device_stale_ = false;
+  version_ += writes;
+  host_stale_ |= writes;
+  return device_.get();
+}
+
+void Buffer::refresh_loan() {
+  const std::lock_guard lock(mutex_);
+  if (lent_) update_host();
+}
+
+}  // namespace caffe

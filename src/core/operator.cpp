@@ -1,0 +1,35 @@
+#include "caffe/operator.hpp"
+
+namespace caffe {
+namespace {
+
+Tensor<float> view(float* values, Port::Geometry geometry, bool channels_last) {
+  const auto [channels, pixels] = geometry;
+  if (channels_last || pixels == 1) return {values, channels, channels * pixels, 1, channels};
+  return {values, channels, channels * pixels, pixels, 1};
+}
+
+}  // namespace
+
+Sites Port::sites() const {
+  return {shape.size_or_one(0), shape.size_or_one(2), shape.count(3), shape.size_or_one(1)};
+}
+
+Input Port::read_data(Geometry geometry) const {
+  return view(data, geometry, data_channels_last).readonly();
+}
+
+Input Port::read_diff(Geometry geometry) const {
+  return view(diff, geometry, diff_channels_last).readonly();
+}
+
+Output Port::write_data(Geometry geometry) const {
+  return {view(data, geometry, data_channels_last), rectifier};
+}
+
+Output Port::write_diff(Geometry geometry) const {
+  return {view(diff, geometry, diff_channels_last), gate,
+          gate.kind == Rectifier::kNone ? Input{} : read_data(geometry)};
+}
+
+}  // namespace caffe

@@ -1,0 +1,163 @@
+#include "caffe/recorder.hpp"
+
+#include <cxxabi.h>
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+#include "caffe/error.hpp"
+#include "caffe/shape.hpp"
+
+namespace caffe {
+namespace {
+
+// A placeholder is a buffer's number above an offset into it.
+constexpr int kOffsetBits = 41;
+static_assert(Shape::kMaxCount * sizeof(float) < Index(1) << kOffsetBits);
+
+// Leaves room for the sums and round-ups in index arithmetic.
+constexpr Index kNarrowLimit = Index(1) << 30;
+
+std::string type_name(const std::type_info& type) {
+  const std::unique_ptr<char, void (*)(void*)> name(
+      abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), std::free);
+  return name.get();
+}
+
+}  // namespace
+
+int Faults::add(const std::string& name, Message message) {
+  const int number = numbers_.emplace(name, int(numbers_.size()) + 1).first->second;
+  messages_.resize(numbers_.size());
+  messages_[number - 1] = std::move(message);
+  return number;
+}
+
+void Faults::raise_if_reported() {
+  const UInt64 word = messages_.empty() ? 0 : *word_->read<UInt64>();
+  if (word == 0) return;
+  *word_->write<UInt64>() = 0;
+  throw Error(messages_[(word >> 32) - 1](std::bit_cast<float>(std::uint32_t(word))));
+}
+
+void* Step::address(const Access& access) const {
+  void* pointer;
+  std::memcpy(&pointer, &functor[access.field], sizeof pointer);
+  return pointer;
+}
+
+void Step::bind(const Access& access, void* buffer_address) {
+  const void* const pointer = static_cast<std::byte*>(buffer_address) + access.offset;
+  std::memcpy(&functor[access.field], &pointer, sizeof pointer);
+}
+
+// Fills in a step's accesses and source text from its functor's fields.
+class Recorder::StepBuilder final : public FieldVisitor {
+ public:
+  StepBuilder(Step& step, const std::vector<BufferPtr>& buffers, bool wants_source)
+      : step_(step), buffers_(buffers), wants_source_(wants_source) {}
+
+  void open(const char* source_file) override {
+    if (source_file && wants_source_) step_.sources.emplace_back(source_file);
+    write("{");
+  }
+
+  void close() override { write("},"); }
+
+  void integer(Int64 value, const std::type_info* enumeration) override {
+    step_.needs_wide_index |= std::abs(value) >= kNarrowLimit;
+    if (wants_source_ && enumeration) return write(type_name(*enumeration), '(', value, "),");
+    write(value, ',');
+  }
+
+  void real(float value) override { write("__int_as_float(", std::bit_cast<int>(value), "),"); }
+
+  void pointer(const void* field, const std::type_info& type, bool writes) override {
+    std::intptr_t placeholder;
+    std::memcpy(&placeholder, field, sizeof placeholder);
+    if (placeholder == 0) return write("nullptr,");
+    const Index number = placeholder >> kOffsetBits;
+    require(number >= 1 && number <= std::ssize(buffers_),
+            "a functor holds a pointer that did not come from the recorder");
+    const BufferPtr& buffer = buffers_[number - 1];
+    step_.accesses.push_back({buffer, placeholder - (number << kOffsetBits),
+                              static_cast<const std::byte*>(field) - step_.functor.data(), writes});
+    step_.needs_wide_index |= buffer->bytes() >= kNarrowLimit;
+    if (wants_source_) write('(', type_name(type), ")@,");
+  }
+
+ private:
+  template <class... Parts>
+  void write(const Parts&... parts) {
+    if (wants_source_) step_.expression += text(parts...);
+  }
+
+  Step& step_;
+  const std::vector<BufferPtr>& buffers_;
+  const bool wants_source_;
+};
+
+void Recorder::begin(std::string name, std::string place) {
+  name_ = std::move(name);
+  place_ = std::move(place);
+}
+
+void* Recorder::placeholder(const BufferPtr& buffer) {
+  if (!buffer) return nullptr;
+  const auto [entry, added] = buffer_numbers_.emplace(buffer.get(), buffers_.size() + 1);
+  if (added) buffers_.push_back(buffer);
+  return reinterpret_cast<void*>(entry->second << kOffsetBits);
+}
+
+Accumulator Recorder::accumulator(float* gradient) {
+  return {gradient, fresh_gradients_ && started_gradients_.insert(gradient).second};
+}
+
+FaultReporter Recorder::check(Faults::Message message) {
+  const int number = faults_->add(
+      place_, [place = place_, message](float value) { return place + ": " + message(value); });
+  return {use<UInt64>(faults_->word()), number};
+}
+
+void Recorder::fill(Index count, float* to, float value) { map(count, Fill{to, value}); }
+
+void Recorder::copy(Index count, const float* from, float* to) {
+  if (from != to) map(count, Copy<float>{from, to});
+}
+
+void Recorder::copy_rows(Index rows, Index length, const CopyRows& copy) {
+  map(Extent{1, rows, length}, copy);
+}
+
+void Recorder::add(Index count, const float* a, const float* b, float* to) {
+  map(count, Add{a, b, to});
+}
+
+void Recorder::add_step(const void* functor, Index bytes, const std::type_info& type, CpuLaunch cpu,
+                        GpuLaunch gpu, void (*visit)(FieldVisitor&, const void*)) {
+  const bool on_gpu = backend_->is_gpu();
+  if ((on_gpu ? gpu.blocks : cpu.units) == 0) return;
+  Step& step = steps_.emplace_back();
+  step.name = name_;
+  step.functor.resize(bytes);
+  std::memcpy(step.functor.data(), functor, bytes);
+  step.cpu = cpu;
+  step.gpu = std::move(gpu);
+  step.needs_wide_index = step.gpu.blocks * kGpuBlockThreads >= kNarrowLimit;
+  if (on_gpu) step.expression = type_name(type);
+  StepBuilder builder(step, buffers_, on_gpu);
+  visit(builder, step.functor.data());
+}
+
+GpuLaunch Recorder::map_launch(Index calls, Index row) {
+  const Index team = lesser(Index(std::bit_ceil(UInt64(row))), 32);
+  return {text("map<", team, '>'), ceil_div(calls * team, kGpuBlockThreads)};
+}
+
+GpuLaunch Recorder::channel_map_launch(Sites sites, bool channels_first) {
+  const Index quads = sites.items * sites.height * sites.width * ceil_div(sites.channels, 4);
+  return {text("map_channels<", channels_first, '>'), ceil_div(quads, kGpuBlockThreads)};
+}
+
+}  // namespace caffe

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+
+#include "core/net.hpp"
+
+namespace caffe {
+
+struct Clock;
+
+// The part of a solver that runs every iteration. Python owns the schedule: rates, tests, logs
+// and snapshots.
+class Solver {
+ public:
+  static constexpr Index kMostIterationsPerRun = 1024;
+
+  // `params` is a SolverParameter.
+  Solver(std::shared_ptr<Net> net, Params params);
+
+  // Runs one iteration for each rate, and returns the loss of each.
+  std::vector<float> run(std::span<const float> rates);
+
+  // Times each wave of an iteration, and ruins the weights.
+  std::vector<WaveTime> profile();
+
+  const std::shared_ptr<Net>& net() const { return net_; }
+  // One blob for each learnable.
+  const Blobs& history() const { return history_; }
+
+  Index iteration = 0;
+
+ private:
+  Routine routine();
+  void record_iteration(const Plan& plan, Recorder& recorder) const;
+  void record_clipping(Recorder& recorder, Clock* clock) const;
+  void record_update(Recorder& recorder, const Clock* clock) const;
+
+  std::shared_ptr<Net> net_;
+  Params params_;
+  Blobs history_;
+  BufferPtr schedule_, losses_;
+};
+
+}  // namespace caffe

@@ -1,0 +1,202 @@
+// Divides a convolution among threads and builds the kernels' tables.
+#include "cpu/convolution.hpp"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "cpu/kernels.hpp"
+
+namespace caffe::cpu {
+namespace {
+
+// What a chunk's operands may take up and still stay in the second-level cache.
+constexpr Index kChunkFloats = 32 << 10, kLargestChunkFloats = 128 << 10;
+
+const Kernels& kernels() {
+#ifdef __x86_64__
+  if (instruction_set() == InstructionSet::kAvx512) return kAvx512Kernels;
+  if (instruction_set() == InstructionSet::kAvx2) return kAvx2Kernels;
+#endif
+  return kBaselineKernels;
+}
+
+Algebra algebra_for(const Convolution& shape) {
+  return shape.has_whole_quaternions() ? Algebra::kQuaternion : Algebra::kReal;
+}
+
+Index floats_in(Algebra algebra, Index channels) {
+  return elements(algebra, channels) * element_floats(algebra);
+}
+
+// Panels of nearly equal width, none wider than the registers allow.
+Panels panels_for(Algebra algebra, Index rows, Index channels) {
+  const Index lanes = kernels().lanes, vectors = ceil_div(floats_in(algebra, channels), lanes);
+  return {rows, vectors * lanes,
+          ceil_div(vectors, ceil_div(vectors, kernels().most_vectors)) * lanes};
+}
+
+// The positions along one axis, by the taps that connect them.
+using AxisClasses = std::map<std::vector<Index>, std::vector<Index>>;
+
+AxisClasses classify(const Window& window, int axis) {
+  AxisClasses classes;
+  for (Index position = 0; position < window.target_size(axis); ++position) {
+    Coordinates target{}, tap{};
+    target[axis] = position;
+    std::vector<Index> taps;
+    const Range range = window.axes[axis].taps_of(position, window.transposed);
+    for (Index i = 0; i < range.count; ++i) {
+      tap[axis] = range.first + i * range.step;
+      if (window.connects(window.origin(target), window.shift(tap), axis))
+        taps.push_back(tap[axis]);
+    }
+    classes[taps].push_back(position);
+  }
+  return classes;
+}
+
+template <class Visit>
+void each_combination(const std::vector<Index>& planes, const std::vector<Index>& rows,
+                      const std::vector<Index>& columns, Visit visit) {
+  for (const Index z : planes) {
+    for (const Index y : rows) {
+      for (const Index x : columns) visit(Coordinates{z, y, x});
+    }
+  }
+}
+
+struct Tables {
+  std::vector<PixelClass> classes;
+  std::vector<Target> targets;
+  std::vector<Term> terms;
+};
+
+Tables tabulate(const Window& window, Index channels, Index channel_stride, Index pixel_stride) {
+  Tables tables;
+  const AxisClasses planes = classify(window, 0), rows = classify(window, 1),
+                    columns = classify(window, 2);
+  for (const auto& [z_taps, zs] : planes) {
+    for (const auto& [y_taps, ys] : rows) {
+      for (const auto& [x_taps, xs] : columns) {
+        const Index first_target = std::ssize(tables.targets),
+                    first_term = std::ssize(tables.terms);
+        each_combination(zs, ys, xs, [&](Coordinates at) {
+          const Index pixel =
+              (at[0] * window.target_size(1) + at[1]) * window.target_size(2) + at[2];
+          tables.targets.push_back({window.origin(at).pixel * pixel_stride, pixel});
+        });
+        each_combination(z_taps, y_taps, x_taps, [&](Coordinates tap) {
+          const Index offset = window.shift(tap).pixel * pixel_stride;
+          for (Index c = 0; c < channels; ++c) {
+            tables.terms.push_back(
+                {offset + c * channel_stride, window.tap_index(tap) * channels + c});
+          }
+        });
+        tables.classes.push_back({first_target, std::ssize(tables.targets) - first_target,
+                                  first_term, std::ssize(tables.terms) - first_term});
+      }
+    }
+  }
+  return tables;
+}
+
+// Roughly the cycles of one of a convolution's three products.
+Index work_of(const Convolution& shape, Algebra algebra) {
+  const auto& axes = shape.window.axes;
+  return shape.items * shape.groups * axes[0].output * axes[1].output * axes[2].output *
+         shape.window.taps() * elements(algebra, shape.inputs) *
+         ceil_div(floats_in(algebra, shape.outputs), kernels().lanes) / 2;
+}
+
+}  // namespace
+
+float* thread_scratch(Index floats) {
+  thread_local std::shared_ptr<void> memory;
+  thread_local Index capacity = 0;
+  if (floats > capacity) memory = allocate_host(4 * (capacity = floats));
+  return static_cast<float*>(memory.get());
+}
+
+void record_correlation(Recorder& recorder, const Correlation& product, int threads) {
+  const Convolution& shape = product.shape;
+  const Window& window = shape.window;
+  const Algebra algebra = algebra_for(shape);
+  const Index channels = elements(algebra, shape.source_channels());
+  const Panels panels = panels_for(algebra, window.taps() * channels, shape.target_channels());
+
+  float* const packed = recorder.scratch(shape.groups * panels.size());
+  recorder.add(PackWeightsJob{shape, algebra, panels, product.weights, packed},
+               {kernels().pack_weights, shape.groups * panels.count() * channels,
+                shape.groups * panels.size()},
+               {});
+
+  // Reals are read where they lie. Quaternions are mixed into a channels-last copy.
+  const Tables tables =
+      algebra == Algebra::kReal
+          ? tabulate(window, channels, product.source.channel_stride, product.source.pixel_stride)
+          : tabulate(window, channels, 8, 8 * channels);
+
+  // Each chunk reads all the weights, so large weights call for large chunks.
+  const Index item_floats = window.sources() * floats_in(algebra, shape.source_channels());
+  const Index budget = std::clamp(panels.size(), kChunkFloats, kLargestChunkFloats);
+  const Index wanted = round_up(ceil_div(shape.items * item_floats, budget), threads);
+  Index chunk_items = ceil_div(shape.items, wanted);
+  // Pixels near a border fill their tiles only across items.
+  if (std::ssize(tables.targets) < kTileRows * std::ssize(tables.classes)) {
+    chunk_items = lesser(round_up(chunk_items, kTileRows), ceil_div(shape.items, threads));
+  }
+  const Index chunks = shape.groups * ceil_div(shape.items, chunk_items);
+  const Index shares = ceil_div(threads, chunks);
+
+  Correlation without_weights = product;
+  without_weights.weights = nullptr;
+  recorder.add(CorrelationJob{without_weights, algebra, panels, packed, chunk_items, shares,
+                              std::ssize(tables.classes), recorder.constant(tables.classes),
+                              recorder.constant(tables.targets), recorder.constant(tables.terms)},
+               {kernels().correlate, chunks * shares, work_of(shape, algebra)}, {});
+}
+
+Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradient& product,
+                                         int threads) {
+  const Convolution& shape = product.shape;
+  const Algebra algebra = algebra_for(shape);
+  Window padded = shape.window;
+  for (Axis& axis : padded.axes.items) axis.input += 2 * std::exchange(axis.pad, 0);
+  const Index pixels = padded.targets(), pixel_floats = floats_in(algebra, shape.inputs);
+  const Index item_floats = padded.sources() * pixel_floats;
+
+  // Parts of the batch each have their own sums, which pays only if each has much to add up.
+  constexpr Index kLeastTermsInPart = 128;
+  const Index tasks = ceil_div(threads, shape.groups);
+  const Index parts =
+      std::clamp(shape.items * pixels / kLeastTermsInPart, Index(1), lesser(tasks, shape.items));
+  const Index shares = ceil_div(tasks, parts);
+  const PartialSums layout = PartialSums::of(shape, algebra, parts);
+  const Index output_floats = floats_in(algebra, shape.outputs);
+  const Index chunk_items = lesser(greater(kChunkFloats / (item_floats + pixels * output_floats),
+                                           ceil_div(kLeastTermsInPart, pixels)),
+                                   ceil_div(shape.items, parts));
+
+  std::vector<Index> row_offsets;
+  for (Index tap = 0; tap < padded.taps(); ++tap) {
+    const Index offset = padded.shift(padded.tap_at(tap)).pixel * pixel_floats;
+    for (Index c = 0; c < layout.inputs; ++c)
+      row_offsets.push_back(offset + c * element_floats(algebra));
+  }
+  std::vector<Term> terms;
+  for (Index i = 0; i < chunk_items * pixels; ++i) {
+    const Index origin = padded.origin(padded.target_at(i % pixels)).pixel;
+    terms.push_back({i / pixels * item_floats + origin * pixel_floats, i});
+  }
+
+  float* const partials = recorder.scratch(layout.count());
+  recorder.add(
+      WeightGradientJob{product, padded, panels_for(algebra, chunk_items * pixels, shape.outputs),
+                        chunk_items, shares, recorder.constant(row_offsets),
+                        recorder.constant(terms), layout, partials},
+      {kernels().weight_gradient, shape.groups * parts * shares, work_of(shape, algebra) + 1}, {});
+  return {layout, partials};
+}
+
+}  // namespace caffe::cpu

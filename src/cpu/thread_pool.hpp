@@ -1,0 +1,17 @@
+#pragma once
+
+#include <functional>
+
+namespace caffe::cpu {
+
+// Calls work(0) here and work(1 .. threads - 1) on pool threads, and waits for those that began.
+// Only work(0) is sure to be called, so it must take over whatever the others have not claimed:
+// the pool may be serving another caller, or its threads may be short of a core.
+//
+// The pool is our own because OpenMP hangs after fork and clashes with PyTorch's copy.
+void share_work(int threads, const std::function<void(int)>& work);
+
+// Waits briefly in a loop that polls memory.
+void relax(int& spins);
+
+}  // namespace caffe::cpu

@@ -1,0 +1,185 @@
+#include "caffe/backend.hpp"
+
+#include <map>
+
+#include "caffe/error.hpp"
+#include "cuda/codegen.hpp"
+#include "cuda/convolution.hpp"
+#include "cuda/driver.hpp"
+
+namespace caffe {
+namespace cuda {
+namespace {
+
+// Everything that needs no driver.
+class CompilingBackend : public Backend {
+ public:
+  explicit CompilingBackend(GpuOptions options) : options_(std::move(options)) {}
+
+  bool is_gpu() const override { return true; }
+  std::string name() const override { return options_.target.name; }
+
+  void correlate(Recorder& recorder, const Correlation& product) const override {
+    record_correlation(recorder, product, options_);
+  }
+
+  Partials weight_gradient(Recorder& recorder, const WeightGradient& product) const override {
+    return record_weight_gradient(recorder, product, options_);
+  }
+
+  std::shared_ptr<void> allocate(Index bytes) override { return allocate_host(bytes); }
+
+  std::unique_ptr<Executable> compile(std::vector<Wave> waves) override {
+    struct Idle final : Executable {
+      void launch(Index) override {}
+    };
+    std::vector<std::string> sources;
+    for (Launch& launch : generate_launches(waves)) sources.push_back(std::move(launch.source));
+    options_.compiler(sources);
+    return std::make_unique<Idle>();
+  }
+
+ protected:
+  GpuOptions options_;
+};
+
+// A driver object that is released in its own context, on whichever thread drops it last.
+std::shared_ptr<void> own(Handle handle, Handle context, const Call<Handle>& release) {
+  return {handle, [context, &release](Handle held) {
+            if (driver().set_context.status(context) == 0) release.status(held);
+          }};
+}
+
+struct GraphExecutable final : Executable {
+  void launch(Index times) override {
+    driver().set_context(context);
+    for (Index i = 0; instance && i < times; ++i) driver().launch_graph(instance.get(), kStream);
+  }
+
+  Handle context;
+  std::vector<std::shared_ptr<void>> modules;
+  std::shared_ptr<void> instance;
+};
+
+class CudaBackend final : public CompilingBackend {
+ public:
+  CudaBackend(int ordinal, GpuOptions options) : CompilingBackend(std::move(options)) {
+    int device;
+    driver().init(0);
+    driver().device(&device, ordinal);
+    driver().retain_context(&context_, device);
+  }
+
+  std::shared_ptr<void> allocate(Index bytes) override {
+    void* memory;
+    const int status = cu().allocate.status(&memory, greater(bytes, 1));
+    require(status != kOutOfMemory, "out of memory: could not allocate ", ceil_div(bytes, 1 << 20),
+            " MiB on the GPU");
+    check(status, "cuMemAlloc");
+    const std::shared_ptr<void> owner = own(memory, context_, driver().free);
+    driver().set_bytes(memory, 0, bytes, kStream);
+    synchronize();
+    return owner;
+  }
+
+  // Transfers finish before they return, since another thread's stream may use the buffer next.
+  void upload(void* device, const void* host, Index bytes) override {
+    cu().upload(device, host, bytes, kStream);
+    synchronize();
+  }
+
+  void download(void* host, const void* device, Index bytes) override {
+    cu().download(host, device, bytes, kStream);
+    synchronize();
+  }
+
+  void synchronize() override { cu().synchronize(kStream); }
+
+  std::unique_ptr<Executable> compile(std::vector<Wave> waves) override {
+    std::vector<Launch> launches = generate_launches(waves);
+    auto executable = std::make_unique<GraphExecutable>();
+    executable->context = context_;
+    executable->modules = load(launches);
+    if (!launches.empty()) executable->instance = capture(launches, executable->modules);
+    return executable;
+  }
+
+ private:
+  const Driver& cu() const {
+    driver().set_context(context_);
+    return driver();
+  }
+
+  // A module for each launch. Programs with the same kernel share it.
+  std::vector<std::shared_ptr<void>> load(const std::vector<Launch>& launches) {
+    std::map<std::string, std::shared_ptr<void>> needed;
+    std::vector<std::string> missing;
+    {
+      const std::lock_guard lock(mutex_);
+      std::erase_if(loaded_, [](const auto& entry) { return entry.second.expired(); });
+      for (const Launch& launch : launches) {
+        const auto [entry, added] = needed.emplace(launch.source, loaded_[launch.source].lock());
+        if (added && !entry->second) missing.push_back(launch.source);
+      }
+    }
+    const std::vector<std::string> images = missing.empty() ? missing : options_.compiler(missing);
+    for (size_t i = 0; i < missing.size(); ++i) {
+      Handle module;
+      cu().load_module(&module, images[i].c_str());
+      const std::lock_guard lock(mutex_);
+      loaded_[missing[i]] = needed[missing[i]] = own(module, context_, driver().unload_module);
+    }
+    std::vector<std::shared_ptr<void>> modules;
+    for (const Launch& launch : launches) modules.push_back(needed[launch.source]);
+    return modules;
+  }
+
+  std::shared_ptr<void> capture(std::vector<Launch>& launches,
+                                const std::vector<std::shared_ptr<void>>& modules) const {
+    std::vector<Handle> functions(launches.size());
+    for (size_t i = 0; i < launches.size(); ++i) {
+      cu().module_function(&functions[i], modules[i].get(), kEntryPoint);
+      driver().set_function_attribute(functions[i], kMaxDynamicSharedBytes,
+                                      int(launches[i].shared_bytes));
+    }
+    // From Hopper on, a kernel is set up while the one before it runs; see begin_wave.
+    const LaunchAttribute overlap{kProgrammaticStreamSerialization, {1}};
+    driver().begin_capture(kStream, kCaptureThreadLocal);
+    int status = 0;
+    for (size_t i = 0; i < launches.size() && status == 0; ++i) {
+      const LaunchConfig config{{unsigned(launches[i].blocks), 1, 1},
+                                {kGpuBlockThreads, 1, 1},
+                                unsigned(launches[i].shared_bytes),
+                                kStream,
+                                &overlap,
+                                i > 0 && options_.target.architecture >= 90};
+      std::vector<void*> arguments;
+      for (void*& argument : launches[i].arguments) arguments.push_back(&argument);
+      status = driver().launch.status(&config, functions[i], arguments.data(), nullptr);
+    }
+    Handle graph, instance;
+    const int end_status = driver().end_capture.status(kStream, &graph);
+    check(status, "cuLaunchKernelEx");
+    check(end_status, "cuStreamEndCapture");
+    const std::shared_ptr<void> graph_owner = own(graph, context_, driver().destroy_graph);
+    driver().instantiate(&instance, graph, 0);
+    return own(instance, context_, driver().destroy_instance);
+  }
+
+  Handle context_;
+  std::mutex mutex_;
+  std::map<std::string, std::weak_ptr<void>> loaded_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+BackendPtr cuda_backend(int ordinal, GpuOptions options) {
+  return std::make_shared<cuda::CudaBackend>(ordinal, std::move(options));
+}
+
+BackendPtr cuda_compile_only_backend(GpuOptions options) {
+  return std::make_shared<cuda::CompilingBackend>(std::move(options));
+}
+
+}  // namespace caffe

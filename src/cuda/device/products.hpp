@@ -1,0 +1,260 @@
+// A convolution's products as matrices whose entries are found by index arithmetic. This is plain
+// C++, so the tests check it on the CPU; multiply.cuh feeds it to the tensor cores.
+//
+// A product is C(row, column) = sum over terms of b(term, column) * a(row, term). In the
+// quaternion algebra each entry is a quaternion. In the real one, a quad holds up to four
+// consecutive terms (`depth` of them), and a column is one real.
+#pragma once
+
+#include "caffe/device/convolution.hpp"
+
+namespace caffe::cuda {
+
+// Weights as quads, in the order in which a warp reads them.
+struct PackedWeights {
+  Algebra algebra;
+  Index channels;  // quads in a source pixel
+  Index terms, columns;
+
+  static CAFFE_INLINE PackedWeights of(const Convolution& shape, Algebra algebra) {
+    const Index channels = ceil_div(shape.source_channels(), 4);
+    return {algebra, channels, shape.window.taps() * channels,
+            shape.target_channels() / (algebra == Algebra::kReal ? 1 : 4)};
+  }
+
+  CAFFE_INLINE Index offset(Index group, Index term, Index column) const {
+    return 4 * (((group * ceil_div(terms, 4) + (term >> 2)) * columns + column) * 4 + (term & 3));
+  }
+};
+
+struct PackWeights {
+  CAFFE_KERNEL;
+  Convolution shape;
+  PackedWeights layout;
+  const float* weights;
+  float* packed;
+
+  // Neighbouring calls read neighbouring taps.
+  CAFFE_INLINE void operator()(Index group, Index pair, Index tap) const {
+    const bool by_column = shape.window.transposed;
+    const Index column = by_column ? modulo(pair, layout.columns) : quotient(pair, layout.channels);
+    const Index channel =
+        by_column ? quotient(pair, layout.columns) : modulo(pair, layout.channels);
+    Quad quad{};
+    if (layout.algebra == Algebra::kQuaternion) {
+      quad = shape.quaternion_weight(weights, group, column, channel, tap);
+    } else {
+      CAFFE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (4 * channel + i >= shape.source_channels()) continue;
+        quad.lanes[i] = shape.real_weight(weights, group, column, 4 * channel + i, tap);
+      }
+    }
+    quad.store(packed + layout.offset(group, tap * layout.channels + channel, column));
+  }
+};
+
+// Rows are target pixels, and terms are taps and source channels.
+struct CorrelationProduct {
+  Correlation product;  // with packed weights
+  PackedWeights layout;
+  // If more than 1, the rows of a tile are the same pixel of this many items. They then share
+  // their taps, and the tile skips those that would only meet padding.
+  Index interleave;
+
+  struct Row {
+    Index item, pixel, offset;
+    Window::Part origin;
+  };
+  struct Term {
+    Index channel, offset, weight;
+    Window::Part shift;
+  };
+  struct Terms {
+    Index begin, end;
+    Array<Range, kSpatialAxes> taps;
+  };
+
+  CAFFE_INLINE const Convolution& shape() const { return product.shape; }
+  CAFFE_INLINE const Window& window() const { return product.shape.window; }
+  CAFFE_INLINE Index groups() const { return shape().groups; }
+  CAFFE_INLINE Index parts() const { return 1; }
+  CAFFE_INLINE Index rows() const {
+    return round_up(shape().items, interleave) * window().targets();
+  }
+  CAFFE_INLINE Index columns() const { return layout.columns; }
+  CAFFE_INLINE int depth() const { return lesser(shape().source_channels(), 4); }
+
+  CAFFE_INLINE Row row(Index index) const {
+    const Index site = quotient(index, interleave), pixel = modulo(site, window().targets());
+    const Index item = quotient(site, window().targets()) * interleave + modulo(index, interleave);
+    const Window::Part origin = window().origin(window().target_at(pixel));
+    return {item, pixel, product.source.offset(lesser(item, shape().items - 1), origin.pixel, 0),
+            origin};
+  }
+
+  CAFFE_INLINE Terms terms(Index first_row, Index /*part*/) const {
+    const Coordinates at = window().target_at(row(first_row).pixel);
+    Terms result{0, layout.channels, {}};
+    CAFFE_UNROLL
+    for (int a = 0; a < kSpatialAxes; ++a) {
+      const Axis& axis = window().axes[a];
+      result.taps[a] = interleave > 1 && axis.kernel > 1 ? axis.taps_of(at[a], window().transposed)
+                                                         : Range{0, axis.kernel, 1};
+      result.end *= result.taps[a].count;
+    }
+    return result;
+  }
+
+  CAFFE_INLINE Term term(const Terms& terms, Index index) const {
+    const Index channel = modulo(index, layout.channels);
+    Index rest = quotient(index, layout.channels);
+    Coordinates tap{};
+    CAFFE_UNROLL
+    for (int a = kSpatialAxes - 1; a >= 0; --a) {
+      if (window().axes[a].kernel == 1) continue;
+      const Range& taps = terms.taps[a];
+      const Index carry = is_outermost(a) ? 0 : divide(rest, taps.count);
+      tap[a] = taps.first + (rest - carry * taps.count) * taps.step;
+      rest = carry;
+    }
+    const Window::Part shift = window().shift(tap);
+    return {4 * channel, product.source.offset(0, shift.pixel, 4 * channel),
+            window().tap_index(tap) * layout.channels + channel, shift};
+  }
+
+  CAFFE_INLINE Quad a(Index group, const Row& row, const Term& term) const {
+    if (!taps_are_exact() && !window().connects(row.origin, term.shift)) return Quad{};
+    return product.source.group(group, shape().source_channels())
+        .load_at<4>(row.offset + term.offset, term.channel);
+  }
+
+  CAFFE_INLINE Quad b(Index group, const Term& term, Index column) const {
+    return Quad::load(product.weights + layout.offset(group, term.weight, column));
+  }
+
+  // `channel` counts reals in both algebras.
+  CAFFE_INLINE void store(Index group, Index /*part*/, Index index, Index channel, Quad sum) const {
+    const Row target = row(index);
+    if (target.item >= shape().items || channel >= shape().target_channels()) return;
+    product.finish(group, target.item, target.pixel, channel, sum);
+  }
+
+ private:
+  CAFFE_INLINE bool is_outermost(int axis) const {
+    return axis == 0 || window().axes[0].kernel * (axis == 2 ? window().axes[1].kernel : 1) == 1;
+  }
+
+  CAFFE_INLINE bool taps_are_exact() const {
+    bool exact = interleave > 1;
+    CAFFE_UNROLL
+    for (int a = 0; a < kSpatialAxes; ++a) {
+      const Axis& axis = window().axes[a];
+      exact &= axis.kernel > 1 ? axis.dilation == 1 : axis.stride == 1 && axis.pad == 0;
+    }
+    return exact;
+  }
+
+  // A tile's tap count is not a constant, and integer division by a variable is slow on a GPU.
+  CAFFE_INLINE Index divide(Index tap, Index count) const {
+    if (interleave == 1 || window().taps() > 1 << 16) return quotient(tap, count);
+    return Index((float(tap) + 0.5f) * (1.f / float(count)));
+  }
+};
+
+// Rows are taps and input channels, then the bias. Terms are the output pixels of all items.
+struct WeightGradientProduct {
+  WeightGradient product;
+  PartialSums layout;
+  float* partials;
+
+  struct Row {
+    bool is_bias;
+    Index offset;
+    Window::Part shift;
+  };
+  struct Term {
+    Index input_offset, gradient_offset;
+    Window::Part origin;
+  };
+  struct Terms {
+    Index begin, end;
+  };
+
+  CAFFE_INLINE const Convolution& shape() const { return product.shape; }
+  CAFFE_INLINE const Window& window() const { return product.shape.window; }
+  CAFFE_INLINE int width() const { return layout.algebra == Algebra::kReal ? 1 : 4; }
+  CAFFE_INLINE Index groups() const { return shape().groups; }
+  CAFFE_INLINE Index parts() const { return layout.parts; }
+  CAFFE_INLINE Index rows() const { return layout.rows; }
+  CAFFE_INLINE Index columns() const { return shape().outputs / width(); }
+  CAFFE_INLINE int depth() const { return 1; }
+
+  CAFFE_INLINE Row row(Index index) const {
+    const Index weight = lesser(index, layout.rows - 2);
+    const Window::Part shift = window().shift(window().tap_at(quotient(weight, layout.inputs)));
+    return {index > weight,
+            product.input.offset(0, shift.pixel, modulo(weight, layout.inputs) * width()), shift};
+  }
+
+  CAFFE_INLINE Terms terms(Index /*first_row*/, Index part) const {
+    const Index count = shape().items * window().targets();
+    const Index each = round_up(ceil_div(count, layout.parts), 8);
+    return {part * each, lesser((part + 1) * each, count)};
+  }
+
+  CAFFE_INLINE Term term(const Terms&, Index index) const {
+    const Index item = quotient(index, window().targets()),
+                pixel = index - item * window().targets();
+    const Window::Part origin = window().origin(window().target_at(pixel));
+    return {product.input.offset(item, origin.pixel, 0),
+            product.output_gradient.offset(item, pixel, 0), origin};
+  }
+
+  CAFFE_INLINE Quad a(Index group, const Row& row, const Term& term) const {
+    Quad x = Quad::repeat(row.is_bias, 0, 0, 0);
+    if (!row.is_bias && window().connects(term.origin, row.shift)) {
+      x = load(product.input.group(group, shape().inputs), row.offset + term.input_offset);
+    }
+    return conjugate(x);
+  }
+
+  CAFFE_INLINE Quad b(Index group, const Term& term, Index column) const {
+    const Input gradient = product.output_gradient.group(group, shape().outputs);
+    return load(gradient, term.gradient_offset + gradient.offset(0, 0, column * width()));
+  }
+
+  CAFFE_INLINE void store(Index group, Index part, Index row, Index channel, Quad sum) const {
+    if (channel < layout.columns) sum.store(partials + layout.offset(part, group, row, channel));
+  }
+
+ private:
+  CAFFE_INLINE Quad load(const Input& from, Index offset) const {
+    return width() == 1 ? Quad::repeat(from.data[offset], 0, 0, 0) : from.load_at<4>(offset, 0);
+  }
+};
+
+// How a block's eight warps share a product.
+struct Tiling {
+  int row_tiles, column_tiles;  // for one warp, of 16 rows and of 16 reals or 8 quaternions
+  int row_warps, column_warps;  // the warps that remain split the terms
+  int steps;                    // of 8 terms, loaded before any is multiplied
+
+  CAFFE_INLINE constexpr int slices() const { return 8 / (row_warps * column_warps); }
+  CAFFE_INLINE constexpr int block_rows() const { return 16 * row_tiles * row_warps; }
+  CAFFE_INLINE constexpr int warp_columns(Algebra algebra) const {
+    return column_tiles * (algebra == Algebra::kReal ? 16 : 8);
+  }
+  // The quads of results that each thread holds.
+  CAFFE_INLINE constexpr int owned(Algebra algebra) const {
+    return row_tiles * column_tiles * (algebra == Algebra::kReal ? 2 : 4);
+  }
+};
+
+template <class Product>
+struct TensorCoreJob {
+  static constexpr const char* kSource = "cuda/device/multiply.cuh";
+  Product product;
+};
+
+}  // namespace caffe::cuda

@@ -1,0 +1,186 @@
+#include "caffe/layer.hpp"
+
+namespace caffe {
+
+// Which record stands at each position of the endless sequence that batches are cut from.
+struct RecordOrder {
+  Int64 count;
+  bool shuffle;
+
+  CAFFE_INLINE Int64 at(Int64 position, UInt64 seed) const {
+    const Int64 epoch = position / count, index = position - epoch * count;
+    return shuffle ? Random{seed}.fork(0).fork(epoch).permute(index, count) : index;
+  }
+};
+
+// Records in memory: all of them, or those of the positions from *first_position on.
+struct StoredRecords {
+  const void* pixels;
+  const float* labels;
+  const Int64* first_position;
+  bool floats;
+  Index channels, height, width;
+};
+
+struct Transform {
+  Index height, width, pad;
+  bool random_crop, mirror;
+  float scale;
+  Input mean;
+};
+
+// Writes some rows of one image. Padding is zero after the mean has been subtracted.
+struct AssembleBatch {
+  CAFFE_KERNEL;
+  StoredRecords records;
+  RecordOrder order;
+  Transform transform;
+  Index batch, band;
+  const Cursor* cursor;
+  Tensor<float> images;
+  float* labels;
+
+  CAFFE_INLINE Index crop_offset(Index size, Index crop, Random random, int key) const {
+    const Index room = size + 2 * transform.pad - crop;
+    return (transform.random_crop ? random.below(room + 1, key) : room / 2) - transform.pad;
+  }
+
+  template <class Team>
+  CAFFE_INLINE void operator()(Index, Index item, Index part, Team team) const {
+    const Int64 position = cursor->passes * batch + item;
+    const Index record = records.first_position ? position - *records.first_position
+                                                : order.at(position, cursor->seed);
+    if (labels && part == 0 && team.rank == 0) labels[item] = records.labels[record];
+    const Random random = Random{cursor->seed}.fork(1).fork(position);
+    const Index top = crop_offset(records.height, transform.height, random, 0);
+    const Index left = crop_offset(records.width, transform.width, random, 1);
+    const bool flip = transform.mirror && random.below(2, 2);
+
+    for (Index y = part * band; y < lesser((part + 1) * band, transform.height); ++y) {
+      for (Index c = 0; c < records.channels; ++c) {
+        const Index row =
+            ((record * records.channels + c) * records.height + y + top) * records.width;
+        for (Index x = team.rank; x < transform.width; x += team.size) {
+          const Index column = left + (flip ? transform.width - 1 - x : x);
+          float value = 0;
+          if (transform.pad == 0 ||
+              (y + top >= 0 && y + top < records.height && column >= 0 && column < records.width)) {
+            value = records.floats
+                        ? static_cast<const float*>(records.pixels)[row + column]
+                        : static_cast<const unsigned char*>(records.pixels)[row + column];
+            value -= transform.mean
+                         .data[transform.mean.offset(0, (y + top) * records.width + column, c)];
+          }
+          images.data[images.offset(item, y * transform.width + x, c)] = value * transform.scale;
+        }
+      }
+    }
+  }
+};
+
+#ifndef CAFFE_DEVICE_CODE
+
+class DataLayer : public Layer {
+ public:
+  LayerTraits traits() const override { return {{0, 0}, {1, 2}}; }
+  OperatorTraits operator_traits() const override { return {.any_layout = true}; }
+
+  void setup(const Blobs&, const Blobs&) override {
+    const Params& data = params().message("data_param");
+    batch_ = data.integer("batch_size");
+    require(batch_ > 0, "batch_size is missing or zero");
+    order_ = {source().count, data.flag("shuffle")};
+    read_transform(params().message("transform_param"));
+    create_cursor();
+    pixels_ = source().pixels;
+    labels_ = source().labels;
+  }
+
+  void reshape(const Blobs&, const Blobs& top) override {
+    top[0]->reshape({batch_, source().shape[0], transform_.height, transform_.width},
+                    {.colour = source().colour});
+    if (top.size() > 1) top[1]->reshape({batch_});
+    if (pixels_) return;
+    window_batches_ =
+        greater(kWindowBytes / (batch_ * source().record_bytes()), spec().passes_at_once);
+    pixels_ = std::make_shared<Buffer>(window_batches_ * batch_ * source().record_bytes());
+    labels_ = make_buffer(window_batches_ * batch_);
+    window_start_ = make_buffer<Int64>(1);
+  }
+
+  // A source that is not resident is read a window of batches at a time.
+  Index prepare(Index least) override {
+    if (!window_start_) return Layer::prepare(least);
+    const Cursor now = *cursor()->read<Cursor>();
+    if (now.seed != window_.seed || now.passes < window_.passes ||
+        now.passes + least > window_.passes + window_batches_) {
+      std::vector<Index> indices(window_batches_ * batch_);
+      for (size_t i = 0; i < indices.size(); ++i)
+        indices[i] = order_.at(now.passes * batch_ + i, now.seed);
+      window_ = kNoWindow;  // in case the read fails
+      source().read(indices, pixels_->overwrite<void>(), labels_->overwrite());
+      *window_start_->overwrite<Int64>() = now.passes * batch_;
+      window_ = now;
+    }
+    return window_.passes + window_batches_ - now.passes;
+  }
+
+  void forward(Recorder& recorder, const Ports& ports) const override {
+    const Shape& shape = source().shape;
+    const StoredRecords records{recorder.use<void>(pixels_),
+                                recorder.use(labels_),
+                                recorder.use<Int64>(window_start_),
+                                source().floats,
+                                shape[0],
+                                shape[1],
+                                shape[2]};
+    Transform transform = transform_;
+    transform.mean.data = recorder.use(mean_);
+    Cursor* const place = recorder.use<Cursor>(cursor());
+    // Finding an image is worth repeating for each row only where threads are plentiful.
+    const Index band = recorder.backend()->is_gpu() ? 1 : 32;
+    recorder.map(Extent{1, batch_, ceil_div(transform.height, band)},
+                 AssembleBatch{records, order_, transform, batch_, band, place,
+                               ports.top[0].write_data().tensor,
+                               ports.top.size() > 1 ? ports.top[1].data : nullptr},
+                 transform.width, 2 * band * transform.width * shape[0]);
+    recorder.map(1, AdvanceCursor{place});
+  }
+
+ private:
+  static constexpr Index kWindowBytes = 32 << 20;
+  static constexpr Cursor kNoWindow{0, Int64(1) << 62};
+
+  const Records& source() const { return *spec().records; }
+
+  void read_transform(const Params& own) {
+    const Shape& shape = source().shape;
+    const Index crop = own.integer("crop_size"), pad = own.integer("pad");
+    require(crop <= lesser(shape[1], shape[2]) + 2 * pad, "crop_size ", crop,
+            " is larger than the images, of shape ", shape);
+    std::vector<float> mean = spec().mean_image;
+    const int values = own.size("mean_value");
+    require(mean.empty() || values == 0, "give mean_file or mean_value, not both");
+    require(values <= 1 || values == shape[0], "there are ", values, " mean_value entries for ",
+            shape[0], " channels");
+    const Input layout = mean.empty() ? Input{nullptr, shape[0], 0, values > 1, 0}
+                                      : Input{nullptr, shape[0], 0, shape.count(1), 1};
+    for (int i = 0; i < values; ++i) mean.push_back(own.real("mean_value", i));
+    mean_ = make_buffer(greater(std::ssize(mean), 1));
+    std::copy(mean.begin(), mean.end(), mean_->write());
+    transform_ = {crop ? crop : shape[1], crop ? crop : shape[2], pad,   phase() == Phase::kTrain,
+                  own.flag("mirror"),     own.real("scale"),      layout};
+  }
+
+  Index batch_ = 0, window_batches_ = 0;
+  RecordOrder order_{};
+  Transform transform_{};
+  BufferPtr pixels_, labels_, mean_, window_start_;
+  Cursor window_ = kNoWindow;
+};
+
+REGISTER_LAYER_CLASS(Data);
+
+#endif
+
+}  // namespace caffe

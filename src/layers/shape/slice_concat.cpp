@@ -1,0 +1,111 @@
+#include "caffe/layer.hpp"
+
+namespace caffe {
+
+// Slice and Concat move the same runs of floats between a whole and its pieces.
+class PiecewiseLayer : public Layer {
+ protected:
+  enum Direction { kToPieces, kToWhole };
+
+  void choose_axis(const Params& own, const char* old_field, const Shape& shape) {
+    require(!own.has("axis") || !own.has(old_field), "give axis or ", old_field, ", not both");
+    axis_ = shape.axis(own.integer(own.has(old_field) ? old_field : "axis"));
+  }
+
+  // The meaning of channels after moving to or from position `offset` on the axis.
+  Meaning moved(Meaning meaning, Index offset, Index size) const {
+    const bool aligned = axis_ != 1 || (offset % 4 == 0 && size % 4 == 0);
+    if (meaning.quaternions && !aligned && meaning.split_by.empty()) meaning.split_by = name();
+    meaning.unflattened = {};
+    return meaning;
+  }
+
+  void move(Recorder& recorder, const Port& whole, const std::vector<Port>& pieces,
+            float* Port::* side, Direction direction, bool only_wanted = false) const {
+    const Index rows = whole.shape.count(0, axis_), stride = whole.shape.count(axis_);
+    float* place = whole.*side;
+    for (const Port& piece : pieces) {
+      const Index length = piece.shape.count(axis_);
+      if (!only_wanted || piece.wants_gradient) {
+        recorder.copy_rows(rows, length,
+                           direction == kToPieces ? CopyRows{place, stride, piece.*side, length}
+                                                  : CopyRows{piece.*side, length, place, stride});
+      }
+      place += length;
+    }
+  }
+
+  int axis_ = 1;
+};
+
+class SliceLayer : public PiecewiseLayer {
+ public:
+  LayerTraits traits() const override { return {.tops = {1, Arity::kAny}}; }
+
+  void reshape(const Blobs& bottom, const Blobs& top) override {
+    const Params& slice = params().message("slice_param");
+    Shape shape = bottom[0]->shape();
+    choose_axis(slice, "slice_dim", shape);
+    const Index size = shape[axis_], count = std::ssize(top);
+    Shape ends = slice.integers("slice_point");
+    if (ends.empty()) {
+      require(size % count == 0, "an axis of size ", size, " does not divide into ", count,
+              " tops");
+      for (Index i = 1; i < count; ++i) ends.push_back(size / count * i);
+    }
+    require(ends.axes() == count - 1, count, " tops need ", count - 1, " slice points, not ",
+            ends.size());
+    ends.push_back(size);
+    for (Index i = 0, start = 0; i < count; start = ends[i++]) {
+      require(ends[i] > start, "slice points must rise and stay below the axis's size, ", size);
+      shape[axis_] = ends[i] - start;
+      top[i]->reshape(shape, moved(bottom[0]->meaning(), start, shape[axis_]));
+    }
+  }
+
+  void forward(Recorder& recorder, const Ports& ports) const override {
+    move(recorder, ports.bottom[0], ports.top, &Port::data, kToPieces);
+  }
+
+  void backward(Recorder& recorder, const Ports& ports) const override {
+    if (ports.bottom[0].wants_gradient)
+      move(recorder, ports.bottom[0], ports.top, &Port::diff, kToWhole);
+  }
+};
+
+class ConcatLayer : public PiecewiseLayer {
+ public:
+  LayerTraits traits() const override { return {.bottoms = {1, Arity::kAny}}; }
+
+  void reshape(const Blobs& bottom, const Blobs& top) override {
+    Shape shape = bottom[0]->shape();
+    choose_axis(params().message("concat_param"), "concat_dim", shape);
+    Meaning meaning = moved(bottom[0]->meaning(), 0, 0);
+    shape[axis_] = 0;
+    for (const BlobPtr& blob : bottom) {
+      const Shape& piece = blob->shape();
+      require(piece.axes() == shape.axes() && piece.slice(0, axis_) == shape.slice(0, axis_) &&
+                  piece.slice(axis_ + 1) == shape.slice(axis_ + 1),
+              "bottoms of shapes ", bottom[0]->shape(), " and ", piece, " differ outside axis ",
+              axis_);
+      const Meaning own = moved(blob->meaning(), shape[axis_], piece[axis_]);
+      meaning.quaternions |= own.quaternions;
+      if (meaning.split_by.empty()) meaning.split_by = own.split_by;
+      shape[axis_] += piece[axis_];
+    }
+    top[0]->reshape(shape, meaning);
+  }
+
+  void forward(Recorder& recorder, const Ports& ports) const override {
+    move(recorder, ports.top[0], ports.bottom, &Port::data, kToWhole);
+  }
+
+  void backward(Recorder& recorder, const Ports& ports) const override {
+    move(recorder, ports.top[0], ports.bottom, &Port::diff, kToPieces, true);
+  }
+};
+
+REGISTER_LAYER_CLASS(Slice);
+REGISTER_LAYER_CLASS(Concat);
+
+}  // namespace caffe

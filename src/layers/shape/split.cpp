@@ -1,0 +1,31 @@
+#include "caffe/layer.hpp"
+
+namespace caffe {
+
+class SplitLayer : public Layer {
+ public:
+  LayerTraits traits() const override { return {.tops = {1, Arity::kAny}}; }
+  OperatorTraits operator_traits() const override { return {.copies_data = true}; }
+
+  void reshape(const Blobs& bottom, const Blobs& top) override {
+    for (const BlobPtr& blob : top) blob->reshape_like(*bottom[0]);
+  }
+
+  void forward(Recorder& recorder, const Ports& ports) const override {
+    for (const Port& top : ports.top) recorder.copy(top.count(), ports.bottom[0].data, top.data);
+  }
+
+  void backward(Recorder& recorder, const Ports& ports) const override {
+    const Port& bottom = ports.bottom[0];
+    if (!bottom.wants_gradient) return;
+    const float* total = ports.top[0].diff;
+    for (size_t i = 1; i < ports.top.size(); ++i, total = bottom.diff) {
+      recorder.add(bottom.count(), total, ports.top[i].diff, bottom.diff);
+    }
+    recorder.copy(bottom.count(), total, bottom.diff);
+  }
+};
+
+REGISTER_LAYER_CLASS(Split);
+
+}  // namespace caffe

@@ -1,0 +1,179 @@
+#include "caffe/device/tensor.hpp"
+#include "caffe/device/window.hpp"
+
+namespace caffe {
+
+struct PoolWindow {
+  Axis rows, columns;
+
+  // Caffe divides by the window clipped to the padded image. It can be empty.
+  static CAFFE_INLINE Index span(const Axis& axis, Index output) {
+    return greater(lesser(axis.kernel, axis.input + 2 * axis.pad - output * axis.stride), 1);
+  }
+  CAFFE_INLINE float weight(Index y, Index x) const {
+    return 1.f / float(span(rows, y) * span(columns, x));
+  }
+
+  // Calls visit(y, x) over two ranges. The fixed bounds let a GPU issue all loads at once.
+  template <class Visit>
+  static CAFFE_INLINE void each(Range ys, Range xs, [[maybe_unused]] Index most_rows,
+                                [[maybe_unused]] Index most_columns, Visit visit) {
+#ifdef CAFFE_DEVICE_CODE
+    if (most_rows * most_columns <= 16) {
+      CAFFE_UNROLL
+      for (Index i = 0; i < most_rows * most_columns; ++i) {
+        const Index y = i / most_columns, x = i % most_columns;
+        if (y < ys.count && x < xs.count) visit(ys.first + y, xs.first + x);
+      }
+      return;
+    }
+#endif
+    for (Index y = ys.first; y < ys.first + ys.count; ++y) {
+      for (Index x = xs.first; x < xs.first + xs.count; ++x) visit(y, x);
+    }
+  }
+
+  template <class Visit>
+  CAFFE_INLINE void each_input(Index y, Index x, Visit visit) const {
+    each(rows.inputs_of(y), columns.inputs_of(x), rows.kernel, columns.kernel, visit);
+  }
+
+  template <class Visit>
+  CAFFE_INLINE void each_output(Index y, Index x, Visit visit) const {
+    each(rows.outputs_of(y), columns.outputs_of(x), ceil_div(rows.kernel, rows.stride),
+         ceil_div(columns.kernel, columns.stride), visit);
+  }
+
+  CAFFE_INLINE Index input(Index y, Index x) const { return y * columns.input + x; }
+  CAFFE_INLINE Index output(Index y, Index x) const { return y * columns.output + x; }
+};
+
+struct AveragePool {
+  CAFFE_KERNEL;
+  PoolWindow window;
+  Input from;
+  Output to;
+
+  template <int L>
+  CAFFE_INLINE void at(Index n, Index y, Index x, Index c) const {
+    Pack<L> total{};
+    window.each_input(
+        y, x, [&](Index i, Index j) { total = total + from.load<L>(n, window.input(i, j), c); });
+    to.store(n, window.output(y, x), c, total * window.weight(y, x));
+  }
+};
+
+struct AveragePoolGradient {
+  CAFFE_KERNEL;
+  PoolWindow window;
+  Input from;
+  Output to;
+
+  template <int L>
+  CAFFE_INLINE void at(Index n, Index y, Index x, Index c) const {
+    Pack<L> total{};
+    window.each_output(y, x, [&](Index i, Index j) {
+      total = total + from.load<L>(n, window.output(i, j), c) * window.weight(i, j);
+    });
+    to.store(n, window.input(y, x), c, total);
+  }
+};
+
+// Keeps the first maximum and its pixel index. An empty window gives 0 and -1.
+struct MaxPool {
+  CAFFE_KERNEL;
+  PoolWindow window;
+  bool by_norm;
+  Input from;
+  Output to;
+  Tensor<float> winners;
+
+  template <int L>
+  CAFFE_INLINE void at(Index n, Index y, Index x, Index c) const {
+    Pack<L> best{}, best_key{}, winner = Pack<L>::all(-1);
+    bool first = true;
+    window.each_input(y, x, [&](Index i, Index j) {
+      const Pack<L> value = from.load<L>(n, window.input(i, j), c);
+      const Pack<L> key = (by_norm ? squared_norm(value) : value) + 0.f;  // -0 ties with 0
+      const Pack<L> margin = first ? Pack<L>::all(-1) : best_key - key;
+      best = where_negative(margin, value, best);
+      best_key = where_negative(margin, key, best_key);
+      winner = where_negative(margin, Pack<L>::all(float(window.input(i, j))), winner);
+      first = false;
+    });
+    to.store(n, window.output(y, x), c, best);
+    winners.store(n, window.output(y, x), c, winner);
+  }
+};
+
+struct MaxPoolGradient {
+  CAFFE_KERNEL;
+  PoolWindow window;
+  Input from, winners;
+  Output to;
+
+  template <int L>
+  CAFFE_INLINE void at(Index n, Index y, Index x, Index c) const {
+    Pack<L> total{};
+    window.each_output(y, x, [&](Index i, Index j) {
+      const Index pixel = window.output(i, j);
+      const Pack<L> miss = winners.load<L>(n, pixel, c) - float(window.input(y, x));
+      total = total + where_negative(miss * miss - 0.5f, from.load<L>(n, pixel, c), Pack<L>{});
+    });
+    to.store(n, window.input(y, x), c, total);
+  }
+};
+
+}  // namespace caffe
+
+#ifndef CAFFE_DEVICE_CODE
+
+#include "caffe/ops/pool.hpp"
+
+namespace caffe {
+namespace {
+
+Tensor<float> winners(const Ports& ports) {
+  if (ports.top.size() > 1) return ports.top[1].write_data().tensor;
+  Port workspace{ports.top[0].shape, ports.workspace, nullptr};
+  workspace.data_channels_last = true;
+  return workspace.write_data().tensor;
+}
+
+}  // namespace
+
+OperatorTraits Pool::operator_traits() const {
+  return {.any_layout = true,
+          .absorbs_rectifiers = true,
+          .workspace = method == Method::kAverage ? 0 : planes * rows.output * columns.output};
+}
+
+void Pool::forward(Recorder& recorder, const Ports& ports) const {
+  const Input from = ports.bottom[0].read_data();
+  const Output to = ports.top[0].write_data();
+  const Sites sites = ports.top[0].sites();
+  if (method == Method::kAverage) {
+    recorder.map_channels(sites, to.tensor, AveragePool{{rows, columns}, from, to});
+  } else {
+    const bool by_norm = method == Method::kLargestQuaternion;
+    recorder.map_channels(sites, to.tensor,
+                          MaxPool{{rows, columns}, by_norm, from, to, winners(ports)});
+  }
+}
+
+void Pool::backward(Recorder& recorder, const Ports& ports) const {
+  if (!ports.bottom[0].wants_gradient) return;
+  const Input from = ports.top[0].read_diff();
+  const Output to = ports.bottom[0].write_diff();
+  const Sites sites = ports.bottom[0].sites();
+  if (method == Method::kAverage) {
+    recorder.map_channels(sites, to.tensor, AveragePoolGradient{{rows, columns}, from, to});
+  } else {
+    recorder.map_channels(sites, to.tensor,
+                          MaxPoolGradient{{rows, columns}, from, winners(ports).readonly(), to});
+  }
+}
+
+}  // namespace caffe
+
+#endif

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "caffe/layer.hpp"
+#include "plan/journal.hpp"
+#include "plan/plan.hpp"
+
+namespace caffe {
+
+// Something that can be run on a net: some passes and the steps around them.
+struct Routine {
+  std::string name;  // routines with the same name record the same steps
+  bool forward, backward;
+  Index passes;  // in one run
+  Plan::Recording recording;
+};
+
+// Runs a net's graph, and plans again whenever a hidden buffer is revealed.
+class Executor {
+ public:
+  Executor(BackendPtr backend, bool optimise)
+      : backend_(std::move(backend)), optimise_(optimise), journal_(backend_) {}
+
+  // `graph` has one node for each layer.
+  void load(Graph graph, std::vector<LayerPtr> layers);
+
+  // Returns when the work is done, and throws what its kernels have reported.
+  void run(const Routine& routine, Index times = 1);
+  void forward() { run(kForward); }
+  void backward() { run(kBackward); }
+
+  // Runs nodes first .. last, downwards if `backward`. From then on nothing is hidden or fused.
+  void run_range(int first, int last, bool backward);
+
+  // Gives a buffer the contents that running layer by layer would have, now and from now on.
+  void reveal(const std::vector<BufferPtr>& buffers);
+
+  std::vector<WaveTime> profile(const Routine& routine);
+
+  Faults& faults() { return faults_; }
+
+  static const Routine kForward, kBackward;
+
+ private:
+  Plan& plan();
+  Journal::Sources sources() const;
+  Index prepare_layers(Index least);
+  void replay(const BufferSet& revealed);
+
+  BackendPtr backend_;
+  bool optimise_;
+  Graph graph_;
+  std::vector<LayerPtr> layers_;
+  Faults faults_;
+  std::optional<Plan> plan_;
+  Journal journal_;
+};
+
+}  // namespace caffe

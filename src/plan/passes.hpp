@@ -1,0 +1,36 @@
+// The passes that rewrite the graph. None changes a buffer that is not hidden.
+#pragma once
+
+#include "plan/graph.hpp"
+
+namespace caffe {
+
+// A convolution after ToQuaternion reads the image itself and skips the zero components.
+void skip_zero_components(Graph& graph, const Backend& backend);
+
+// A fully connected layer after Flatten reads the blob before it, in whatever layout that has.
+void skip_flatten(Graph& graph);
+
+// Average pooling after a convolution becomes a box filter before a strided convolution.
+void commute_average_pooling(Graph& graph);
+
+// A rectifier runs inside the kernel that produces its input, and its gradient inside the kernel
+// that produces the gradient of its output.
+void fuse_rectifiers(Graph& graph);
+
+// The tops of Split, Flatten and Reshape use their bottom's memory.
+void share_copies(Graph& graph);
+
+// A buffer becomes channels-last if every operator that touches it can take that.
+void choose_layouts(Graph& graph);
+
+inline void optimise(Graph& graph, const Backend& backend) {
+  skip_zero_components(graph, backend);
+  skip_flatten(graph);
+  commute_average_pooling(graph);
+  fuse_rectifiers(graph);
+  share_copies(graph);
+  choose_layouts(graph);
+}
+
+}  // namespace caffe

@@ -1,0 +1,79 @@
+#include "plan/program.hpp"
+
+#include <chrono>
+
+namespace caffe {
+
+Program::Program(Recorder& recorder, const BufferSet& kept, bool optimise)
+    : backend_(recorder.backend()) {
+  std::vector<Step> steps = prune_dead_steps(recorder.take_steps(), kept);
+  Arena arena;
+  if (optimise) {
+    waves_ = group_into_waves(std::move(steps));
+    arena = overlay_buffers(waves_, kept);
+  } else {
+    for (Step& step : steps) waves_.push_back({std::move(step)});
+  }
+  if (arena.bytes > 0) arena_ = backend_->allocate(arena.bytes);
+
+  for (Wave& wave : waves_) {
+    for (Step& step : wave) {
+      for (const Access& access : step.accesses) {
+        const auto overlaid = arena.offsets.find(access.buffer.get());
+        if (overlaid != arena.offsets.end()) {
+          step.bind(access, static_cast<std::byte*>(arena_.get()) + overlaid->second);
+        } else {
+          step.bind(access, access.buffer->acquire(backend_, false));
+          writes_[access.buffer] |= access.writes;
+        }
+      }
+    }
+  }
+  executable_ = backend_->compile(waves_);
+}
+
+void Program::run(Index times) {
+  if (times == 0) return;
+  for (const auto& [buffer, writes] : writes_) buffer->acquire(backend_, writes);
+  executable_->launch(times);
+  for (const auto& [buffer, writes] : writes_) {
+    if (writes) buffer->refresh_loan();
+  }
+}
+
+std::vector<WaveTime> Program::profile() {
+  constexpr int kRepeats = 16, kTrials = 5;
+  run();
+  std::vector<WaveTime> times;
+  std::vector<Wave> waves = waves_;
+  if (getenv("BY_STEP")) {  // DEV
+    waves.clear();
+    for (const Wave& wave : waves_)
+      for (Step step : wave) {
+        if (getenv("BY_STEP")[0] == 'm' && step.gpu.registers == 0) continue;
+        step.name += " " + step.expression.substr(7, step.expression.find('{') - 7) + " " +
+                     step.gpu.entry + " x" + std::to_string(step.gpu.blocks);
+        waves.push_back({step});
+      }
+  }
+  for (const Wave& wave : waves) {
+    WaveTime& time = times.emplace_back("", INFINITY);
+    const std::string* previous = nullptr;
+    for (const Step& step : wave) {
+      if (!previous || *previous != step.name) time.steps += (previous ? ", " : "") + step.name;
+      previous = &step.name;
+    }
+    const auto repeated = backend_->compile(std::vector<Wave>(kRepeats, wave));
+    const int launches = backend_->is_gpu() ? 8 : 1;  // to hide the cost of starting and waiting
+    for (int trial = 0; trial < kTrials; ++trial) {
+      const auto start = std::chrono::steady_clock::now();
+      repeated->launch(launches);
+      backend_->synchronize();
+      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+      time.seconds = lesser(time.seconds, elapsed.count() / (kRepeats * launches));
+    }
+  }
+  return times;
+}
+
+}  // namespace caffe

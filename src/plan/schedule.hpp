@@ -1,0 +1,27 @@
+// The passes that work on steps. They know only which buffers each step reads and writes.
+#pragma once
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "caffe/step.hpp"
+
+namespace caffe {
+
+using BufferSet = std::unordered_set<const Buffer*>;
+
+// Drops the steps whose results reach neither a visible buffer nor a kept one.
+std::vector<Step> prune_dead_steps(std::vector<Step> steps, const BufferSet& kept);
+
+// Puts each step in the earliest wave that its dependencies allow.
+std::vector<Wave> group_into_waves(std::vector<Step> steps);
+
+struct Arena {
+  std::unordered_map<const Buffer*, Index> offsets;
+  Index bytes = 0;
+};
+
+// Lets the hidden buffers that are not kept share memory when their lifetimes do not overlap.
+Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept);
+
+}  // namespace caffe

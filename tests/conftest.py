@@ -1,0 +1,67 @@
+import logging
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import caffe
+from caffe import _core
+from caffe.device import has_gpu
+from caffe.logs import log
+
+settings.register_profile(
+    "qcaffe",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("qcaffe")
+
+GPU_PRECISIONS = ["fp32", "tf32"] if has_gpu() else []
+
+
+@pytest.fixture(autouse=True)
+def clean_state(tmp_path, monkeypatch):
+    """Each test gets its own folder and data, a fixed seed, and no way to reach the internet."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CAFFE_DATA_DIR", str(tmp_path / "data-sets"))
+    monkeypatch.setenv("CAFFE_DATA_MIRROR", "no-mirror")
+    for name in ("CAFFE_PLAN", "CAFFE_PRECISION", "GLOG_minloglevel"):
+        monkeypatch.delenv(name, raising=False)
+    caffe.set_mode_cpu()
+    caffe.set_random_seed(0)
+    log.setLevel(logging.INFO)
+    threads = _core.cpu_threads()
+    yield
+    caffe.set_num_threads(threads)
+
+
+def select(name, monkeypatch):
+    if name != "cpu":
+        monkeypatch.setenv("CAFFE_PRECISION", name.removeprefix("gpu-"))
+        caffe.set_mode_gpu()
+    return name
+
+
+@pytest.fixture(params=["cpu", *(f"gpu-{p}" for p in GPU_PRECISIONS[:1])])
+def device(request, monkeypatch):
+    """Each device that is present, in float32."""
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", *(f"gpu-{p}" for p in GPU_PRECISIONS)])
+def tolerance(request, monkeypatch):
+    """Selects each device and precision, and gives the relative error that it is allowed."""
+    return 2e-3 if select(request.param, monkeypatch) == "gpu-tf32" else 1e-4
+
+
+@pytest.fixture(params=["on", "off"])
+def plan(request, monkeypatch):
+    monkeypatch.setitem(os.environ, "CAFFE_PLAN", request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

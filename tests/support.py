@@ -1,0 +1,70 @@
+"""Builds small nets and solvers for the tests."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import caffe
+from caffe import layers as L
+from caffe.proto.files import to_text
+
+ROOT = Path(__file__).resolve().parents[1]
+GAUSSIAN = {"type": "gaussian", "std": 0.5}
+
+
+def write(name, content):
+    Path(name).write_text(content if isinstance(content, str) else to_text(content))
+    return name
+
+
+def net_from(spec, phase=caffe.TRAIN, force_backward=True):
+    if isinstance(spec, str):
+        return caffe.Net(write("net.prototxt", spec), phase)
+    param = spec.to_proto()
+    param.force_backward = force_backward
+    return caffe.Net(write("net.prototxt", param), phase)
+
+
+def inputs(**shapes):
+    spec = caffe.NetSpec()
+    for name, shape in shapes.items():
+        spec[name] = L.Input(shape={"dim": list(shape)})
+    return spec
+
+
+def single_layer(kind, shape, /, **settings):
+    """A net from x through the layer to y.
+
+    The plan may not touch a net's inputs and outputs, so layers that change nothing stand on both
+    sides. That way the layer meets the plan's layouts.
+    """
+    spec = inputs(x=shape)
+    spec.before = L.ReLU(spec.x, negative_slope=1)
+    spec.layer = getattr(L, kind)(spec.before, **settings)
+    spec.y = L.ReLU(spec.layer, negative_slope=1)
+    return net_from(spec)
+
+
+def solver_from(net, settings):
+    write("net.prototxt", net if isinstance(net, str) else net.to_proto())
+    return caffe.get_solver(write("solver.prototxt", f'net: "net.prototxt"\n{settings}'))
+
+
+def assert_close(actual, expected, tolerance=1e-4, floor=1e-30):
+    """Compares by error relative to the reference's norm."""
+    assert np.shape(actual) == np.shape(expected)
+    error = np.linalg.norm(np.ravel(actual).astype(float) - np.ravel(expected))
+    assert error <= tolerance * max(np.linalg.norm(np.ravel(expected)), floor)
+
+
+def run_python(*arguments, **variables):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )

@@ -1,0 +1,174 @@
+"""The plan must be invisible: random nets give the same blobs with it on and off."""
+
+import numpy as np
+import pytest
+from support import GAUSSIAN, assert_close, inputs, net_from, solver_from
+
+import caffe
+from caffe import layers as L
+
+
+def random_net(rng):
+    """Images go through random blocks, with branches and in-place layers, to a loss."""
+    items, side = int(rng.choice([1, 3, 14])), int(rng.integers(9, 17))
+    spec = caffe.NetSpec()
+    shape = [items, int(rng.choice([1, 3])), side, side]
+    spec.x = L.DummyData(shape={"dim": shape}, data_filler=GAUSSIAN)
+    spec.target = L.Input(shape={"dim": [items, 8]})
+    top = spec.q = L.ToQuaternion(spec.x, channel_order=rng.choice(["RGB", "BGR"]))
+
+    def add(kind, *bottoms, **settings):
+        spec[name := f"{kind}{len(spec.tops)}"] = getattr(L, kind)(*bottoms, **settings)
+        return spec[name]
+
+    def convolve(bottom, kernel, pad):
+        real = rng.random() < 0.25
+        settings = {"weight_filler": {"type": "qhe"}, "bias_filler": GAUSSIAN}
+        if rng.random() < 0.15:
+            settings["param"] = [{"lr_mult": 0}] * 2
+        return add(
+            "Convolution" if real else "QuaternionConvolution", bottom,
+            num_output=int(rng.integers(1, 7)) * (4 if real else 1), kernel_size=kernel, pad=pad,
+            **settings,
+        )  # fmt: skip
+
+    def rectify(bottom):
+        for _ in range(rng.choice([0, 1, 1, 1, 2])):
+            kind = rng.choice(["FQReLU", "SQReLU", "ReLU"])
+            settings = {"negative_slope": rng.choice([0.3, -0.5])} if kind == "ReLU" else {}
+            bottom = add(kind, bottom, in_place=bool(rng.integers(2)), **settings)
+        return bottom
+
+    for _ in range(rng.integers(1, 4)):
+        kernel, pad = int(rng.integers(1, min(side, 4) + 1)), int(rng.integers(2))
+        side += 2 * pad - kernel + 1
+        top = convolve(top, kernel, pad)
+        if rng.random() < 0.5:
+            top = rectify(top)
+        if side > 4 and rng.random() < 0.8:
+            window, method = int(rng.integers(2, 4)), rng.choice(["AVE", "AVE", "MAX"])
+            mode = rng.choice(["CEIL", "FLOOR"])
+            top = rectify(
+                add("Pooling", top, pool=method, kernel_size=window, stride=2, round_mode=mode)
+            )
+            side = (side - window + (mode == "CEIL")) // 2 + 1
+        if rng.random() < 0.25:
+            top = add("Concat", rectify(convolve(top, 3, 1)), top)
+    if rng.random() < 0.4:
+        top = add("Flatten", top)
+        if rng.random() < 0.4:
+            top = add("ReLU", top, in_place=True)
+    top = rectify(
+        add("QFC", top, num_output=3) if rng.random() < 0.5 else add("QIP", top, num_output=12)
+    )
+    spec.loss = L.EuclideanLoss(add("QFC", top, num_output=2), spec.target)
+    return spec
+
+
+def both(monkeypatch, create):
+    made = []
+    for mode in ("on", "off"):
+        monkeypatch.setenv("CAFFE_PLAN", mode)
+        caffe.set_random_seed(5)
+        made.append(create())
+    return made
+
+
+def compare(planned, literal, rng, count=None):
+    """Compare the parameters, and some blobs in random order."""
+    for name, blobs in literal.params.items():
+        for ours, theirs in zip(planned.params[name], blobs, strict=True):
+            assert_close(ours.data, theirs.data)
+            assert_close(ours.diff, theirs.diff, floor=1e-4)
+    views = [(name, side) for name in literal.blobs for side in ("data", "diff")]
+    for name, side in rng.permutation(views)[:count]:
+        assert_close(
+            getattr(planned.blobs[name], side), getattr(literal.blobs[name], side), floor=1e-4
+        )
+
+
+def looks(device, seed):
+    """How many blobs to look at. On a GPU each first look compiles kernels."""
+    return None if device == "cpu" and seed % 2 else 2
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_passes_and_writes(seed, device, monkeypatch):
+    rng = np.random.default_rng(seed)
+    spec = random_net(rng)
+    nets = both(monkeypatch, lambda: net_from(spec, force_backward=seed % 3 == 0))
+    first_layer = next(iter(nets[0].params))
+    for _ in range(2):
+        for net in nets:
+            net.forward()
+            net.backward()
+            if seed % 4 == 0:
+                net.forward()
+            # None of this may show in the blobs of the passes that have already run.
+            net.blobs["target"].data[...] += 1
+            net.params[first_layer][0].data[...] *= 0.9
+        compare(*nets, rng, looks(device, seed))
+
+
+@pytest.mark.parametrize("seed", range(100, 116))
+def test_training(seed, device, monkeypatch):
+    rng = np.random.default_rng(seed)
+    spec = random_net(rng)
+    settings = f'base_lr: 0.002 momentum: 0.9 lr_policy: "fixed" iter_size: {1 + seed % 3 // 2}'
+    solvers = both(monkeypatch, lambda: solver_from(spec, settings))
+    for _ in range(2):
+        for solver in solvers:
+            solver.step(3)
+        compare(*(solver.net for solver in solvers), rng, looks(device, seed))
+
+
+def small_net():
+    spec = inputs(x=(2, 1, 6, 6))
+    spec.q = L.ToQuaternion(spec.x)
+    spec.conv = L.QuaternionConvolution(spec.q, num_output=2, kernel_size=3)
+    spec.pool = L.QuaternionPooling(spec.conv, pool="AVE", kernel_size=2, stride=2)
+    spec.gate = L.FQReLU(spec.pool, in_place=True)
+    spec.y = L.QFC(spec.gate, num_output=1)
+    return net_from(spec)
+
+
+def test_writes_to_a_fused_blob_take_effect(device, monkeypatch, rng):
+    x, written = rng.normal(size=(2, 1, 6, 6)), rng.normal(size=(2, 8, 4, 4))
+    results = []
+    for net in both(monkeypatch, small_net):
+        whole = net.forward(x=x)["y"].copy()
+        net.blobs["conv"].data[...] = written
+        assert not np.allclose(net.forward(start="pool")["y"], whole)
+        net.blobs["pool"].diff[...] = 1
+        results.append((net.blobs["y"].data, net.backward(start="gate")["x"]))
+    for planned, literal in zip(*results, strict=True):
+        assert_close(planned, literal)
+
+
+def test_a_held_view_stays_connected(device, monkeypatch, rng):
+    planned, literal = both(monkeypatch, small_net)
+    x, weights, hidden = (
+        planned.blobs["x"].data,
+        planned.params["conv"][0].data,
+        planned.blobs["q"].data,
+    )
+    for _ in range(2):
+        x[...] = literal.blobs["x"].data[...] = rng.normal(size=x.shape)
+        weights[...] = literal.params["conv"][0].data[...] = rng.normal(size=weights.shape)
+        assert_close(planned.forward()["y"], literal.forward()["y"])
+        assert_close(hidden, literal.blobs["q"].data)
+    x[...] = 0
+    assert_close(planned.blobs["conv"].data, literal.blobs["conv"].data)
+
+
+def test_the_plan_fuses(device):
+    spec = inputs(x=(2, 1, 12, 12), target=(2, 4))
+    spec.conv = L.QuaternionConvolution(L.ToQuaternion(spec.x), num_output=2, kernel_size=3)
+    spec.pool = L.QuaternionPooling(spec.conv, pool="AVE", kernel_size=2, stride=2)
+    spec.gate = L.FQReLU(spec.pool)
+    spec.fc = L.QFC(L.Flatten(spec.gate), num_output=1)
+    spec.loss = L.EuclideanLoss(spec.fc, spec.target)
+    waves = solver_from(spec, 'base_lr: 0.1 lr_policy: "fixed"')._core.profile()
+    steps = {step for names, _ in waves for step in names.split(", ")}
+    assert {"conv box filter", "conv+pool+gate"} <= steps
+    assert not any(step.startswith(("ToQuaternion", "Flatten")) for step in steps)

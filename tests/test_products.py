@@ -1,0 +1,173 @@
+"""Convolutions and fully connected layers against float64, on random shapes."""
+
+import numpy as np
+import pytest
+import reference
+from support import GAUSSIAN, ROOT, assert_close, inputs, net_from, run_python, single_layer
+
+import caffe
+from caffe import layers as L
+
+FILLERS = {"weight_filler": GAUSSIAN, "bias_filler": GAUSSIAN}
+
+
+def run(net, rng):
+    x = rng.normal(size=net.blobs["x"].shape).astype(np.float32)
+    dy = rng.normal(size=net.blobs["y"].shape).astype(np.float32)
+    y = net.forward(x=x)["y"]
+    dx = net.backward(y=dy)["x"]
+    return x, dy, (y, dx, *(blob.diff for blob in net.params["layer"]))
+
+
+def check_convolution(kind, rng, tolerance, items, channels, outputs, size, kernel, **settings):
+    quaternion = kind != "Convolution"
+    axes = len(size)
+    settings = {
+        "stride": [1] * axes,
+        "pad": [0] * axes,
+        "dilation": [1] * axes,
+        "group": 1,
+    } | settings
+    group = settings["group"]
+    shape = (items, group * channels * (4 if quaternion else 1), *size)
+    net = single_layer(
+        kind, shape, num_output=group * outputs, kernel_size=kernel, **settings, **FILLERS
+    )
+    x, dy, results = run(net, rng)
+    weights, bias = (blob.data for blob in net.params["layer"])
+    assert weights.shape == (group * outputs, shape[1] // group, *kernel)
+    expected = reference.convolution(x, weights, bias, dy, **settings, quaternion=quaternion)
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_close(actual, wanted, tolerance)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("kind", ["QuaternionConvolution", "Convolution"])
+def test_convolution_of_random_shape(kind, seed, tolerance, plan):
+    rng = np.random.default_rng(seed)
+    caffe.set_num_threads(1 + seed % 5)
+    axes = {0: 1, 1: 3}.get(seed % 8, 2)
+
+    def draw(low, high):
+        return rng.integers(low, high + 1, axes).tolist()
+
+    kernel, dilation, pad = draw(1, 3 if axes == 3 else 5), draw(1, 1 + seed % 2), draw(0, 2)
+    least = [max((k - 1) * d + 1 - 2 * p, 1) for k, d, p in zip(kernel, dilation, pad, strict=True)]
+    check_convolution(
+        kind,
+        rng,
+        tolerance,
+        items=rng.choice([1, 2, 5, 13, 19]),
+        channels=rng.choice([1, 2, 3, 4, 7, 13]),
+        outputs=rng.choice([1, 3, 4, 6, 11, 18]),
+        size=np.add(least, draw(0, 3 if axes == 3 else 9)).tolist(),
+        kernel=kernel,
+        stride=draw(1, 3),
+        pad=pad,
+        dilation=dilation,
+        group=int(rng.choice([1, 1, 2, 3])),
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "items", "channels", "outputs", "size", "kernel", "pad"),
+    [
+        ("QuaternionConvolution", 37, 5, 19, [23, 21], [3, 3], [1, 1]),
+        ("QuaternionConvolution", 1, 33, 35, [17, 30], [1, 3], [0, 0]),
+        ("QuaternionConvolution", 70, 16, 9, [5, 5], [5, 5], [0, 0]),
+        ("Convolution", 21, 22, 127, [15, 14], [3, 2], [1, 0]),
+    ],
+)
+def test_larger_convolution(kind, items, channels, outputs, size, kernel, pad, tolerance, rng):
+    check_convolution(kind, rng, tolerance, items, channels, outputs, size, kernel, pad=pad)
+
+
+@pytest.mark.parametrize("instructions", ["avx2", "baseline"])
+def test_every_instruction_set(instructions):
+    files = [ROOT / "tests" / f"test_{name}.py" for name in ("products", "layers", "plan")]
+    chosen = ["-k", "cpu and not instruction and not off", "-p", "no:cacheprovider"]
+    result = run_python("-m", "pytest", *files, *chosen, CAFFE_CPU=instructions)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("kind", ["QFC", "QIP", "InnerProduct"])
+def test_fully_connected_of_random_shape(kind, seed, tolerance, plan):
+    rng = np.random.default_rng(seed)
+    caffe.set_num_threads(1 + seed % 3)
+    size = rng.integers(1, 6, seed % 3).tolist()
+    channels = int(rng.integers(1, 30)) * (4 if kind == "QFC" else 1)
+    outputs, transpose = int(rng.integers(1, 70)), seed % 4 == 3
+    shape = (rng.choice([1, 3, 17, 64]), channels, *size)
+    net = single_layer(kind, shape, num_output=outputs, transpose=transpose, **FILLERS)
+    x, dy, (y, dx, dw, db) = run(net, rng)
+    weights, bias = (blob.data for blob in net.params["layer"])
+    if transpose:
+        weights, dw = weights.T, dw.T
+    assert weights.shape == (outputs, x[0].size)
+
+    # A kernel as large as the input gives equations 24 and 25.
+    ones = [1] * len(size)
+    expected = reference.convolution(
+        x, weights.reshape(-1, *shape[1:]), bias, dy.reshape(*dy.shape, *ones),
+        ones, [0] * len(size), ones, 1, kind == "QFC",
+    )  # fmt: skip
+    for actual, wanted in zip((y, dx, dw, db), expected, strict=True):
+        assert_close(actual, wanted.reshape(actual.shape), tolerance)
+
+
+def test_product_is_weight_times_input(device):
+    net = single_layer("QFC", (1, 4), num_output=1)
+    net.params["layer"][0].data[...] = [0, 1, 0, 0]
+    np.testing.assert_allclose(net.forward(x=[[0, 0, 1, 0]])["y"], [[0, 0, 0, 1]], atol=1e-6)
+
+
+def test_rectangular_fields_equal_lists(device, rng):
+    listed = {"kernel_size": [2, 3], "stride": [2, 1], "pad": [0, 1]}
+    named = {"kernel_h": 2, "kernel_w": 3, "stride_h": 2, "stride_w": 1, "pad_w": 1}
+    x, outputs = rng.normal(size=(2, 8, 7, 6)), []
+    for settings in (listed, named):
+        caffe.set_random_seed(1)
+        net = single_layer("QuaternionConvolution", x.shape, num_output=2, **settings)
+        outputs.append(net.forward(x=x)["y"])
+    np.testing.assert_array_equal(*outputs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("QuaternionConvolution", {"kernel_size": 2}), ("QFC", {})]
+)
+def test_axis_makes_leading_axes_items(kind, settings, device, rng):
+    x, outputs = rng.normal(size=(6, 8, 3, 4)), []
+    for shape, axis in ((x.shape, 1), ((2, 3, 8, 3, 4), 2)):
+        caffe.set_random_seed(1)
+        net = single_layer(kind, shape, num_output=3, axis=axis, **settings)
+        outputs.append(net.forward(x=x.reshape(shape))["y"].ravel())
+    assert_close(*outputs)
+
+
+def test_qfc_sees_through_flatten(device, plan, rng):
+    results = []
+    for flatten in (False, True):
+        caffe.set_random_seed(1)
+        spec = inputs(x=(3, 8, 4, 3))
+        spec.gated = L.FQReLU(spec.x)
+        spec.flat = (L.Flatten if flatten else L.Split)(spec.gated)
+        spec.y = L.QFC(spec.flat, num_output=5, name="layer")
+        results.append(run(net_from(spec), np.random.default_rng(2))[2])
+    for plain, flattened in zip(*results, strict=True):
+        assert_close(flattened, plain)
+
+
+def test_several_bottoms_share_the_weights(device, rng):
+    spec = inputs(a=(2, 4, 5, 5), b=(2, 4, 5, 5))
+    spec.y, spec.z = L.QuaternionConvolution(spec.a, spec.b, num_output=2, kernel_size=3, ntop=2)
+    net = net_from(spec)
+    x, dy = rng.normal(size=(4, 4, 5, 5)), rng.normal(size=(4, 8, 3, 3))
+    net.forward(a=x[:2], b=x[2:])
+    net.backward(y=dy[:2], z=dy[2:])
+    weights, bias = net.params["y"]
+    y, _, dw, _ = reference.convolution(
+        x, weights.data, bias.data, dy, [1, 1], [0, 0], [1, 1], 1, True
+    )
+    assert_close(net.blobs["z"].data, y[2:])
+    assert_close(weights.diff, dw)
