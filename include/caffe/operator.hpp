@@ -14,8 +14,9 @@ struct Port {
 
   // The plan changes these only for operators whose traits allow it.
   bool data_channels_last = false, diff_channels_last = false;
-  Rectifier rectifier = {};  // to apply when writing the data
-  Rectifier gate = {};       // to pass the gradient through when writing the diff
+  Rectifier rectifier = {};        // to apply when writing the data
+  Rectifier gate = {};             // to pass the gradient through when writing the diff
+  unsigned char* signs = nullptr;  // if set, the rectifier writes these and the gate reads them
 
   Index count() const { return shape.count(); }
   Sites sites() const;

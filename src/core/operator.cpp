@@ -5,8 +5,14 @@ namespace {
 
 Tensor<float> view(float* values, Port::Geometry geometry, bool channels_last) {
   const auto [channels, pixels] = geometry;
-  if (channels_last || pixels == 1) return {values, channels, channels * pixels, 1, channels};
+  if (channels_last || pixels == 1 || channels == 1)
+    return {values, channels, channels * pixels, 1, channels};
   return {values, channels, channels * pixels, pixels, 1};
+}
+
+Signs view(unsigned char* signs, Port::Geometry geometry) {
+  const Index padded = round_up(geometry.channels, 4);
+  return signs ? Signs{signs, geometry.channels, padded * geometry.pixels, 1, padded} : Signs{};
 }
 
 }  // namespace
@@ -24,12 +30,16 @@ Input Port::read_diff(Geometry geometry) const {
 }
 
 Output Port::write_data(Geometry geometry) const {
-  return {view(data, geometry, data_channels_last), rectifier};
+  return {view(data, geometry, data_channels_last), rectifier, view(signs, geometry)};
 }
 
 Output Port::write_diff(Geometry geometry) const {
-  return {view(diff, geometry, diff_channels_last), gate,
-          gate.kind == Rectifier::kNone ? Input{} : read_data(geometry)};
+  const bool reads_data = gate.kind != Rectifier::kNone && !signs;
+  return {view(diff, geometry, diff_channels_last),
+          gate,
+          {},
+          reads_data ? read_data(geometry) : Input{},
+          view(signs, geometry).readonly()};
 }
 
 }  // namespace caffe

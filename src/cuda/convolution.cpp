@@ -1,130 +1,93 @@
-// Chooses how each product is tiled, as a fixed function of its shape and the GPU.
 #include "cuda/convolution.hpp"
 
-#include <algorithm>
-#include <cstdio>
-#include <cstdlib>
-
 #include "caffe/error.hpp"
-#include "cuda/device/products.hpp"
+#include "cuda/tiling.hpp"
 
 namespace caffe::cuda {
 namespace {
 
-struct Choice {
-  Algebra algebra;
-  Tiling tiling;
-  Index extra;
-};
-
-bool forced(const char* name, Choice& c) {
-  const char* v = std::getenv(name);
-  int a;
-  Tiling& t = c.tiling;
-  if (!v || sscanf(v, "%d %d %d %d %d %d %ld", &a, &t.row_tiles, &t.column_tiles, &t.row_warps,
-                   &t.column_warps, &t.steps, &c.extra) != 7)
-    return false;
-  c.algebra = Algebra(a);
-  return true;
-}
-
-// A quaternion tile is 8 columns wide. With 4 or fewer, expanding to reals wastes no more.
-Algebra algebra_for(const Convolution& shape) {
-  return shape.has_whole_quaternions() && shape.target_channels() > 16 ? Algebra::kQuaternion
-                                                                       : Algebra::kReal;
-}
-
-Tiling tiling_for(Algebra algebra, Index rows, Index columns, Index terms, Index copies,
-                  const GpuOptions& options) {
-  Tiling tiling{1, 1, 1, 1, 2};
-  const Index wanted = options.target.multiprocessors * 8;
-  const auto warps = [&] {
-    return copies * ceil_div(rows, 16 * tiling.row_tiles) *
-           ceil_div(columns, tiling.warp_columns(algebra));
-  };
-  if (columns > tiling.warp_columns(algebra) &&
-      warps() * lesser(ceil_div(terms, 32), 8) >= 2 * wanted)
-    tiling.column_tiles = 2, tiling.steps = 1;
-  int slices = 1;
-  while (slices < 8 && warps() * slices < wanted && terms > 8 * slices) slices *= 2;
-  tiling.row_warps = 8 / slices;
-  while (tiling.row_warps > 1 && 8 * tiling.row_warps >= rows)
-    tiling.row_warps /= 2, tiling.column_warps *= 2;
-  return tiling;
-}
-
-int registers_for(Algebra algebra, Tiling t) {
-  const bool real = algebra == Algebra::kReal;
-  const int need = t.row_tiles * t.column_tiles * (real ? 8 : 32) +
-                   t.steps * (16 * t.row_tiles + (real ? 16 : 8) * t.column_tiles) +
-                   (real ? 24 : 32);
-  return need <= 64 ? 64 : need <= 80 ? 80 : need <= 144 ? 128 : 256;
+bool uses_tf32(const GpuOptions& options) {
+  return options.tf32 && options.target.architecture >= 80;
 }
 
 template <class Product>
-void record(Recorder& recorder, const Product& product, Algebra algebra, Tiling tiling,
+void record(Recorder& recorder, const Product& product, const TilingChoice& choice,
             const GpuOptions& options) {
-  const Index blocks =
-      product.groups() * product.parts() * ceil_div(product.rows(), tiling.block_rows()) *
-      ceil_div(product.columns(), tiling.warp_columns(algebra) * tiling.column_warps);
+  const Algebra algebra = product.layout.algebra;
+  const Tiling& tiling = choice.tiling;
+  const Index blocks = product.groups() * product.parts() *
+                       ceil_div(product.rows(), tiling.block_rows()) *
+                       ceil_div(product.columns(), tiling.block_columns(algebra));
   const Index shared_bytes =
       tiling.slices() == 1 ? 0 : kGpuBlockThreads * tiling.owned(algebra) * sizeof(Quad);
-  const std::string entry =
-      text("multiply<caffe::Algebra(", int(algebra), "), ", options.tf32, ", caffe::cuda::Tiling{",
-           tiling.row_tiles, ", ", tiling.column_tiles, ", ", tiling.row_warps, ", ",
-           tiling.column_warps, ", ", tiling.steps, "}>");
+  const std::string entry = text("multiply<caffe::Algebra(", int(algebra), "), ",
+                                 uses_tf32(options), ", caffe::cuda::Tiling{", tiling.row_tiles,
+                                 ", ", tiling.column_tiles, ", ", tiling.row_warps, "}>");
   recorder.add(TensorCoreJob<Product>{product}, {},
-               {entry, blocks, shared_bytes, registers_for(algebra, tiling)});
+               {entry, blocks, shared_bytes, choice.registers});
+}
+
+// The mean and the greatest number of taps that connect one target pixel.
+std::pair<double, Index> connected_taps(const Window& window) {
+  std::pair<double, Index> taps{1, 1};
+  for (int a = 0; a < kSpatialAxes; ++a) {
+    Index total = 0, most = 0;
+    for (Index position = 0; position < window.target_size(a); ++position) {
+      const Index count = window.axes[a].taps_of(position, window.transposed).count;
+      total += count;
+      most = greater(most, count);
+    }
+    taps = {taps.first * double(total) / double(window.target_size(a)), taps.second * most};
+  }
+  return taps;
 }
 
 }  // namespace
 
 void record_correlation(Recorder& recorder, const Correlation& product, const GpuOptions& options) {
   const Convolution& shape = product.shape;
-  Choice c{algebra_for(shape),
-           {},
-           shape.window.transposed && shape.window.taps() > 1 && shape.items >= 12};
-  const bool force = forced(shape.window.transposed ? "TILE_D" : "TILE_F", c);
-  const PackedWeights layout = PackedWeights::of(shape, c.algebra);
-  float* const packed = recorder.scratch(layout.offset(shape.groups, 0, 0));
-  recorder.map(Extent{shape.groups, layout.columns * layout.channels, shape.window.taps()},
-               PackWeights{shape, layout, product.weights, packed});
+  const Window& window = shape.window;
+  // A quaternion tile is 8 columns wide. With 4 or fewer, expanding to reals wastes no more.
+  const bool mixes = shape.has_whole_quaternions() && shape.target_channels() > 16;
+  const PackedWeights layout =
+      PackedWeights::of(shape, mixes ? Algebra::kQuaternion : Algebra::kReal);
+  float* const packed = recorder.scratch(layout.count(shape.groups));
+  recorder.map(
+      Extent{shape.groups, layout.columns * layout.channels, window.taps()},
+      PackWeights{shape, layout, product.weights, uses_tf32(options) ? kTf32Rounding : 1, packed});
 
-  const Index terms =
-      shape.window.transposed && c.extra
-          ? greater(layout.terms * shape.window.sources() / shape.window.targets(), layout.channels)
-          : layout.terms;
-  if (!force)
-    c.tiling = tiling_for(c.algebra, shape.items * shape.window.targets(), layout.columns, terms,
-                          shape.groups, options);
-  CorrelationProduct packed_product{product, layout, c.extra ? 16 * c.tiling.row_tiles : 1};
+  // Interleaving items costs some reuse of the cache, and rows to pad the batch with.
+  const auto [mean_taps, most_taps] = connected_taps(window);
+  const bool interleaves =
+      1.3 * mean_taps * double(round_up(shape.items, 16)) < double(window.taps() * shape.items);
+  ProductSize size{
+      layout.algebra, shape.groups, shape.items * window.targets(),         layout.columns,
+      layout.terms,   layout.terms, int(lesser(shape.source_channels(), 4))};
+  if (interleaves) {
+    size.terms = Index(mean_taps * double(layout.channels));
+    size.most_terms = most_taps * layout.channels;
+    size.row_period = shape.items;
+  }
+  const TilingChoice choice = choose_tiling(size, options.target.multiprocessors);
+  CorrelationProduct packed_product{product, layout,
+                                    interleaves ? 16 * choice.tiling.row_tiles : 1};
   packed_product.product.weights = packed;
-  record(recorder, packed_product, c.algebra, c.tiling, options);
+  record(recorder, packed_product, choice, options);
 }
 
 Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradient& product,
                                          const GpuOptions& options) {
   const Convolution& shape = product.shape;
-  Choice c{shape.has_whole_quaternions() ? Algebra::kQuaternion : Algebra::kReal, {}, 1};
-  if (!forced("TILE_W", c)) {
-    const Index terms = shape.items * shape.window.targets();
-    const Index rows = PartialSums::of(shape, c.algebra, 1).rows,
-                columns = shape.outputs / (c.algebra == Algebra::kReal ? 1 : 4);
-    if (terms < 512) {
-      c.tiling = tiling_for(c.algebra, rows, columns, terms, shape.groups, options);
-    } else {
-      c.tiling = c.algebra == Algebra::kReal
-                     ? Tiling{rows > 32 ? 3 : 2, columns > 16 ? 2 : 1, 1, 1, 2}
-                     : Tiling{1, columns > 8 ? 2 : 1, 1, 1, columns > 8 ? 1 : 2};
-      const Index blocks = shape.groups * ceil_div(rows, c.tiling.block_rows()) *
-                           ceil_div(columns, c.tiling.warp_columns(c.algebra));
-      c.extra = std::clamp(2 * options.target.multiprocessors / blocks, Index(1), terms / 256);
-    }
-  }
-  const PartialSums layout = PartialSums::of(shape, c.algebra, c.extra);
-  float* const partials = recorder.scratch(layout.count());
-  record(recorder, WeightGradientProduct{product, layout, partials}, c.algebra, c.tiling, options);
-  return {layout, partials};
+  const Algebra algebra = shape.has_whole_quaternions() ? Algebra::kQuaternion : Algebra::kReal;
+  WeightGradientProduct job{product, PartialSums::of(shape, algebra, 1), nullptr};
+  const Index terms = shape.items * shape.window.targets();
+  const TilingChoice choice = choose_tiling(
+      {algebra, shape.groups, job.rows(), job.columns(), terms, terms, job.depth(), 0, true},
+      options.target.multiprocessors);
+  job.layout.parts = choice.parts;
+  job.partials = recorder.scratch(job.layout.count());
+  record(recorder, job, choice, options);
+  return {job.layout, job.partials};
 }
 
 }  // namespace caffe::cuda

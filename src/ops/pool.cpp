@@ -3,16 +3,22 @@
 
 namespace caffe {
 
+// Caffe divides an average by its window clipped to the padded image. Only the last window can be
+// clipped, and it can be empty.
+struct AxisWeights {
+  Index last;
+  float usual, of_last;
+
+  static CAFFE_INLINE AxisWeights of(const Axis& axis) {
+    const Index last = axis.output - 1;
+    const Index span = lesser(axis.kernel, axis.input + 2 * axis.pad - last * axis.stride);
+    return {last, 1.f / float(axis.kernel), 1.f / float(greater(span, 1))};
+  }
+  CAFFE_INLINE float at(Index output) const { return output == last ? of_last : usual; }
+};
+
 struct PoolWindow {
   Axis rows, columns;
-
-  // Caffe divides by the window clipped to the padded image. It can be empty.
-  static CAFFE_INLINE Index span(const Axis& axis, Index output) {
-    return greater(lesser(axis.kernel, axis.input + 2 * axis.pad - output * axis.stride), 1);
-  }
-  CAFFE_INLINE float weight(Index y, Index x) const {
-    return 1.f / float(span(rows, y) * span(columns, x));
-  }
 
   // Calls visit(y, x) over two ranges. The fixed bounds let a GPU issue all loads at once.
   template <class Visit>
@@ -51,6 +57,7 @@ struct PoolWindow {
 struct AveragePool {
   CAFFE_KERNEL;
   PoolWindow window;
+  AxisWeights row_weights, column_weights;
   Input from;
   Output to;
 
@@ -59,13 +66,14 @@ struct AveragePool {
     Pack<L> total{};
     window.each_input(
         y, x, [&](Index i, Index j) { total = total + from.load<L>(n, window.input(i, j), c); });
-    to.store(n, window.output(y, x), c, total * window.weight(y, x));
+    to.store(n, window.output(y, x), c, total * (row_weights.at(y) * column_weights.at(x)));
   }
 };
 
 struct AveragePoolGradient {
   CAFFE_KERNEL;
   PoolWindow window;
+  AxisWeights row_weights, column_weights;
   Input from;
   Output to;
 
@@ -73,7 +81,8 @@ struct AveragePoolGradient {
   CAFFE_INLINE void at(Index n, Index y, Index x, Index c) const {
     Pack<L> total{};
     window.each_output(y, x, [&](Index i, Index j) {
-      total = total + from.load<L>(n, window.output(i, j), c) * window.weight(i, j);
+      total = total +
+              from.load<L>(n, window.output(i, j), c) * (row_weights.at(i) * column_weights.at(j));
     });
     to.store(n, window.input(y, x), c, total);
   }
@@ -128,6 +137,8 @@ struct MaxPoolGradient {
 
 #ifndef CAFFE_DEVICE_CODE
 
+#include <utility>
+
 #include "caffe/ops/pool.hpp"
 
 namespace caffe {
@@ -138,6 +149,19 @@ Tensor<float> winners(const Ports& ports) {
   Port workspace{ports.top[0].shape, ports.workspace, nullptr};
   workspace.data_channels_last = true;
   return workspace.write_data().tensor;
+}
+
+void record_average(Recorder& recorder, Sites sites, AveragePool pool) {
+  // A box filter can treat a channels-last row as one wide pixel, which fills the vectors.
+  Axis& columns = pool.window.columns;
+  Tensor<float>& to = pool.to.tensor;
+  if (columns.stride == 1 && columns.pad == 0 && pool.from.channel_stride == 1 &&
+      to.channel_stride == 1 && pool.to.rectifier.kind == Rectifier::kNone) {
+    sites.channels *= std::exchange(sites.width, 1);
+    pool.from.channels = to.channels = to.pixel_stride = sites.channels;
+    columns.output = 1;
+  }
+  recorder.map_channels(sites, to, pool);
 }
 
 }  // namespace
@@ -153,7 +177,8 @@ void Pool::forward(Recorder& recorder, const Ports& ports) const {
   const Output to = ports.top[0].write_data();
   const Sites sites = ports.top[0].sites();
   if (method == Method::kAverage) {
-    recorder.map_channels(sites, to.tensor, AveragePool{{rows, columns}, from, to});
+    record_average(recorder, sites,
+                   {{rows, columns}, AxisWeights::of(rows), AxisWeights::of(columns), from, to});
   } else {
     const bool by_norm = method == Method::kLargestQuaternion;
     recorder.map_channels(sites, to.tensor,
@@ -167,7 +192,10 @@ void Pool::backward(Recorder& recorder, const Ports& ports) const {
   const Output to = ports.bottom[0].write_diff();
   const Sites sites = ports.bottom[0].sites();
   if (method == Method::kAverage) {
-    recorder.map_channels(sites, to.tensor, AveragePoolGradient{{rows, columns}, from, to});
+    recorder.map_channels(
+        sites, to.tensor,
+        AveragePoolGradient{
+            {rows, columns}, AxisWeights::of(rows), AxisWeights::of(columns), from, to});
   } else {
     recorder.map_channels(sites, to.tensor,
                           MaxPoolGradient{{rows, columns}, from, winners(ports).readonly(), to});

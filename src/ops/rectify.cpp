@@ -32,7 +32,9 @@ void Rectify::forward(Recorder& recorder, const Ports& ports) const {
 void Rectify::backward(Recorder& recorder, const Ports& ports) const {
   const Port &bottom = ports.bottom[0], &top = ports.top[0];
   if (!bottom.wants_gradient) return;
-  const Output to{bottom.write_diff().tensor, rectifier,
+  const Output to{bottom.write_diff().tensor,
+                  rectifier,
+                  {},
                   (rectifier.output_shows_gate() ? top : bottom).read_data()};
   recorder.map_channels(top.sites(), to.tensor, Transfer{top.sites().width, top.read_diff(), to});
 }

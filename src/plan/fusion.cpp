@@ -135,6 +135,11 @@ void fuse_rectifiers(Graph& graph) {
       after.diff = before.diff;
       after.gate = op->rectifier;
       node.runs_backward = false;
+      // Pooling's gradient has no other use for the activations, which can then be let go.
+      if (!node.runs_forward && consumer->as<Pool>() && after.data->hidden()) {
+        const Index quads = after.shape[0] * after.shape.count(2) * ceil_div(after.shape[1], 4);
+        before.signs = after.signs = make_buffer(quads, true);
+      }
     }
   }
   graph.drop_idle_nodes();

@@ -24,7 +24,8 @@ Ports Graph::ports(Recorder& recorder, const Node& node, bool backward) const {
                 channels_last.contains(value.data.get()),
                 channels_last.contains(value.diff.get()),
                 value.rectifier,
-                value.gate};
+                value.gate,
+                recorder.use<unsigned char>(value.signs)};
   };
   Ports result{{}, {}, {}, recorder.use(node.workspace)};
   for (size_t i = 0; i < node.bottom.size(); ++i) {

@@ -15,6 +15,7 @@ struct Value {
   BufferPtr saved = {};
   float loss_weight = 0;
   Rectifier rectifier = {}, gate = {};  // see Port
+  BufferPtr signs = {};
 
   bool hidden() const { return data->hidden() && diff->hidden(); }
 };

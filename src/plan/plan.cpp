@@ -12,7 +12,8 @@ Plan::Plan(Graph graph, BackendPtr backend, Faults& faults, bool optimised)
   if (optimised) optimise(graph_, *backend_);
 
   BufferSet results;
-  for (const Value& value : graph_.values) results.insert({value.data.get(), value.saved.get()});
+  for (const Value& value : graph_.values)
+    results.insert({value.data.get(), value.saved.get(), value.signs.get()});
   for (const Node& node : graph_.nodes) results.insert(node.workspace.get());
   Recorder recorder(backend_, &faults_);
   record_backward(recorder);

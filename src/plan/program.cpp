@@ -45,18 +45,7 @@ std::vector<WaveTime> Program::profile() {
   constexpr int kRepeats = 16, kTrials = 5;
   run();
   std::vector<WaveTime> times;
-  std::vector<Wave> waves = waves_;
-  if (getenv("BY_STEP")) {  // DEV
-    waves.clear();
-    for (const Wave& wave : waves_)
-      for (Step step : wave) {
-        if (getenv("BY_STEP")[0] == 'm' && step.gpu.registers == 0) continue;
-        step.name += " " + step.expression.substr(7, step.expression.find('{') - 7) + " " +
-                     step.gpu.entry + " x" + std::to_string(step.gpu.blocks);
-        waves.push_back({step});
-      }
-  }
-  for (const Wave& wave : waves) {
+  for (const Wave& wave : waves_) {
     WaveTime& time = times.emplace_back("", INFINITY);
     const std::string* previous = nullptr;
     for (const Step& step : wave) {

@@ -45,11 +45,26 @@ CAFFE_INLINE Pack<L> where_negative(Pack<L> key, Pack<L> then, Pack<L> otherwise
   return otherwise;
 }
 
+template <int L>
+CAFFE_INLINE void store_top_bytes(Pack<L> p, unsigned char* to) {
+  const auto pair = [&](int i) {
+    return __byte_perm(__float_as_uint(p.lanes[i]), __float_as_uint(p.lanes[i + 1]), 0x73);
+  };
+  *reinterpret_cast<unsigned*>(to) = __byte_perm(pair(0), pair(2), 0x5410);
+}
+
+template <int L>
+CAFFE_INLINE Pack<L> load_top_bytes(const unsigned char* from) {
+  const unsigned bytes = *reinterpret_cast<const unsigned*>(from);
+  const auto lane = [&](int i) { return __uint_as_float(__byte_perm(bytes, 0, i << 12 | 0x444)); };
+  return {lane(0), lane(1), lane(2), lane(3)};
+}
+
 #else
 
 template <class T, int L>
 struct NativeVector {
-  typedef T Type __attribute__((vector_size(4 * L)));
+  typedef T Type __attribute__((vector_size(sizeof(T) * L)));
 };
 
 template <int L>
@@ -70,7 +85,7 @@ struct Pack {
   static CAFFE_INLINE Pack repeat(float a, float b, float c, float d) {
     return repeat(a, b, c, d, std::make_integer_sequence<int, L>());
   }
-  static CAFFE_INLINE Pack all(float v) { return {v - Floats{}}; }
+  static CAFFE_INLINE Pack all(float v);
 
  private:
   template <int... I>
@@ -98,6 +113,15 @@ CAFFE_INLINE Pack<L> shuffle(Pack<L> a, Pack<L> b) {
   return shuffle<Source>(a, b, std::make_integer_sequence<int, L>());
 }
 
+constexpr int first_lane(int) { return 0; }
+
+// As a shuffle, because GCC would fill the lanes one by one after inlining into a function built
+// for a wider instruction set.
+template <int L>
+CAFFE_INLINE Pack<L> Pack<L>::all(float v) {
+  return shuffle<first_lane>(Pack{Floats{v}}, Pack{Floats{v}});
+}
+
 template <int A, int B, int C, int D>
 constexpr int swizzled_lane(int lane) {
   constexpr int order[] = {A, B, C, D};
@@ -117,6 +141,21 @@ CAFFE_INLINE Pack<L> where_negative(Pack<L> key, Pack<L> then, Pack<L> otherwise
   using Bits = typename Pack<L>::Bits;
   const Bits mask = Bits(key.lanes) >> 31;
   return {typename Pack<L>::Floats((Bits(then.lanes) & mask) | (Bits(otherwise.lanes) & ~mask))};
+}
+
+// A float's top byte keeps its sign and whether it is zero.
+template <int L>
+CAFFE_INLINE void store_top_bytes(Pack<L> p, unsigned char* to) {
+  using Bytes = typename NativeVector<unsigned char, L>::Type;
+  const Bytes bytes = __builtin_convertvector(typename Pack<L>::Bits(p.lanes) >> 24, Bytes);
+  __builtin_memcpy(to, &bytes, L);
+}
+
+template <int L>
+CAFFE_INLINE Pack<L> load_top_bytes(const unsigned char* from) {
+  typename Pack<L>::Bits bits;
+  for (int i = 0; i < L; ++i) bits[i] = from[i];
+  return {typename Pack<L>::Floats(bits << 24)};
 }
 
 #endif

@@ -45,6 +45,16 @@ CAFFE_INLINE constexpr T greater(T a, U b) {
   return a < b ? b : a;
 }
 
+// For memory that no step writes. A GPU may then load it ahead of earlier stores.
+template <class T>
+CAFFE_INLINE T read_constant(const T* address) {
+#ifdef CAFFE_DEVICE_CODE
+  return __ldg(address);
+#else
+  return *address;
+#endif
+}
+
 CAFFE_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 CAFFE_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 

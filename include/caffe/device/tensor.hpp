@@ -5,6 +5,13 @@
 
 namespace caffe {
 
+// Out of line, or its addresses would crowd the registers of loops that never take this path.
+template <int Count>
+static __attribute__((noinline)) void copy_strided(const float* from, Index from_stride, float* to,
+                                                   Index to_stride) {
+  for (int i = 0; i < Count; ++i) to[i * to_stride] = from[i * from_stride];
+}
+
 // A blob seen as items x channels x pixels.
 template <class T>
 struct Tensor {
@@ -29,9 +36,15 @@ struct Tensor {
   CAFFE_INLINE Pack<L> load_at(Index offset, Index channel) const {
     if (contiguous<L>(channel)) return Pack<L>::load(data + offset);
     Pack<L> values{};
-    CAFFE_UNROLL
-    for (int i = 0; i < L; ++i) {
-      if (exists<L>(channel, i)) values.lanes[i] = data[offset + i * channel_stride];
+    if constexpr (L > 4) {
+      float copy[L];
+      copy_strided<L>(data + offset, channel_stride, copy, 1);
+      values = Pack<L>::load(copy);
+    } else {
+      CAFFE_UNROLL
+      for (int i = 0; i < L; ++i) {
+        if (exists(channel, i)) values.lanes[i] = data[offset + i * channel_stride];
+      }
     }
     return values;
   }
@@ -45,17 +58,22 @@ struct Tensor {
   CAFFE_INLINE void store(Index item, Index pixel, Index channel, Pack<L> values) const {
     T* const to = data + offset(item, pixel, channel);
     if (contiguous<L>(channel)) return values.store(to);
-    CAFFE_UNROLL
-    for (int i = 0; i < L; ++i) {
-      if (exists<L>(channel, i)) to[i * channel_stride] = values.lanes[i];
+    if constexpr (L > 4) {
+      float copy[L];
+      values.store(copy);
+      copy_strided<L>(copy, 1, to, channel_stride);
+    } else {
+      CAFFE_UNROLL
+      for (int i = 0; i < L; ++i) {
+        if (exists(channel, i)) to[i * channel_stride] = values.lanes[i];
+      }
     }
   }
 
  private:
   // Only a quad may overhang the last channel.
-  template <int L>
   CAFFE_INLINE bool exists(Index channel, int lane) const {
-    return L > 4 || channels % 4 == 0 || (lane < channels && channel + lane < channels);
+    return channels % 4 == 0 || (lane < channels && channel + lane < channels);
   }
 
   template <int L>
@@ -70,23 +88,37 @@ struct Tensor {
 
 using Input = Tensor<const float>;
 
+// The top bytes of a rectifier's outputs, channels-last and padded to whole quads. That is all
+// that its gradient needs, in a quarter of the memory.
+using Signs = Tensor<unsigned char>;
+
 // Where a kernel puts its results, through any activation that the plan fused into it.
 struct Output {
   Tensor<float> tensor;
   Rectifier rectifier = {};
-  Input activations = {};  // given when the results are gradients, to gate them
+  Signs signs = {};  // if given, written along with the results
+
+  // One of these is given when the results are gradients, to gate them.
+  Input gating_outputs = {};
+  Tensor<const unsigned char> gating_signs = {};
 
   CAFFE_INLINE Output group(Index index, Index size) const {
-    return {tensor.group(index, size), rectifier,
-            activations.channels ? activations.group(index, size) : activations};
+    return {tensor.group(index, size), rectifier, signs.group(index, size),
+            gating_outputs.group(index, size), gating_signs.group(index, size)};
   }
 
   template <int L>
   CAFFE_INLINE void store(Index item, Index pixel, Index channel, Pack<L> values) const {
-    tensor.store(item, pixel, channel,
-                 activations.channels
-                     ? rectifier.gate(values, activations.load<L>(item, pixel, channel))
-                     : rectifier.apply(values));
+    if (gating_signs.item_stride) {
+      const Index offset = gating_signs.offset(item, pixel, channel);
+      values = rectifier.gate(values, load_top_bytes<L>(gating_signs.data + offset));
+    } else if (gating_outputs.item_stride) {
+      values = rectifier.gate(values, gating_outputs.load<L>(item, pixel, channel));
+    } else {
+      values = rectifier.apply(values);
+    }
+    tensor.store(item, pixel, channel, values);
+    if (signs.item_stride) store_top_bytes(values, signs.data + signs.offset(item, pixel, channel));
   }
 };
 

@@ -13,8 +13,7 @@ using FragmentC = Array<float, 4>;
 
 #if __CUDA_ARCH__ >= 800
 
-// The tensor core truncates to TF32; adding half a unit first makes that round to nearest.
-CAFFE_INLINE unsigned tf32(float value) { return __float_as_uint(value) + 0x1000; }
+CAFFE_INLINE unsigned tf32(float value) { return __float_as_uint(value); }
 CAFFE_INLINE float tf32_error(float value) {
   return value - __uint_as_float(tf32(value) & ~0x1fffu);
 }
@@ -30,7 +29,7 @@ CAFFE_INLINE void mma_tf32(FragmentC& c, FragmentA a, FragmentB b) {
 template <bool Tf32>
 CAFFE_INLINE void mma(FragmentC& c, FragmentA a, FragmentB b) {
   if constexpr (Tf32) return mma_tf32(c, a, b);
-  // Two more products restore what rounding took. The tensor core also truncates its sums, so the
+  // Two more products restore what truncation took. The tensor core also truncates its sums, so the
   // running total stays outside it.
   FragmentC step{};
   mma_tf32(step, {tf32_error(a[0]), tf32_error(a[1]), tf32_error(a[2]), tf32_error(a[3])}, b);
@@ -112,90 +111,148 @@ struct TileSums<Algebra::kReal, Tf32> {
   }
 };
 
-// Every sum is taken in a fixed order, so results repeat bit for bit.
+// One warp's rows and columns of a product. Rows, columns and terms past the end repeat the last
+// one, so that loads need no branches: those terms are scaled by zero, and the rest never stored.
 template <Algebra A, bool Tf32, Tiling T, class Product>
-CAFFE_INLINE void multiply(const TensorCoreJob<Product>& job, unsigned block) {
+class WarpProduct {
   using Sums = TileSums<A, Tf32>;
-  constexpr int kSlices = T.slices(), kOwned = T.owned(A);
-  const Product& product = job.product;
-  __builtin_assume(threadIdx.x < 256);
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
-  const int slice = warp % kSlices, tile = warp / kSlices;
+  static constexpr int kRowLoads = 2 * T.row_tiles, kColumnLoads = Sums::kLoads * T.column_tiles;
+  static constexpr int kQuadsAcross = Sums::kQuadsInRow * T.column_tiles;
+  static constexpr float kRounding = Tf32 ? kTf32Rounding : 1;
 
-  const unsigned column_blocks = ceil_div(product.columns(), T.warp_columns(A) * T.column_warps);
-  const unsigned row_blocks = ceil_div(product.rows(), T.block_rows());
-  const Index first_column =
-      (block % column_blocks * T.column_warps + tile % T.column_warps) * T.warp_columns(A);
-  const Index first_row = Index(block / column_blocks % row_blocks) * T.block_rows() +
-                          tile / T.column_warps * 16 * T.row_tiles;
-  const Index part = block / column_blocks / row_blocks % unsigned(product.parts());
-  const Index group =
-      product.groups() == 1 ? 0 : block / column_blocks / row_blocks / unsigned(product.parts());
-
-  // Rows and columns past the end repeat the last one, and are not stored.
-  typename Product::Row rows[T.row_tiles][2];
-  CAFFE_UNROLL
-  for (int i = 0; i < 2 * T.row_tiles; ++i) {
-    rows[i / 2][i % 2] = product.row(lesser(first_row + 8 * i + g, product.rows() - 1));
+ public:
+  CAFFE_INLINE WarpProduct(const Product& product, Index group, Index part, Index first_row,
+                           Index first_column)
+      : product_(product),
+        group_(group),
+        part_(part),
+        first_row_(first_row),
+        first_column_(first_column),
+        terms_(product.terms(lesser(first_row, product.rows() - 1), part)) {
+    CAFFE_UNROLL
+    for (int i = 0; i < kRowLoads; ++i) {
+      rows_[i] = product.row(group, lesser(first_row + 8 * i + g_, product.rows() - 1));
+    }
+    const bool in_bounds = Product::kPacked || product.columns() % T.block_columns(A) == 0;
+    CAFFE_UNROLL
+    for (int j = 0; j < kColumnLoads; ++j) {
+      const Index column =
+          first_column + j / Sums::kLoads * Sums::kColumns + Sums::column(g_, j % Sums::kLoads);
+      columns_[j] =
+          product.column(group, in_bounds ? column : lesser(column, product.columns() - 1));
+    }
   }
-  const auto terms = product.terms(lesser(first_row, product.rows() - 1), part);
-  const bool idle = first_row >= product.rows() || first_column >= product.columns();
 
-  Sums sums[T.row_tiles][T.column_tiles] = {};
-#pragma unroll 1
-  for (Index first = terms.begin + 8 * slice; !idle && first < terms.end;
-       first += 8 * kSlices * T.steps) {
-    Array<Quad, 4> a[T.steps][T.row_tiles] = {};
-    Array<Array<Quad, 2>, Sums::kLoads> b[T.steps][T.column_tiles] = {};
-    CAFFE_UNROLL
-    for (int h = 0; h < 2 * T.steps; ++h) {
-      const int step = h / 2, half = h % 2;
-      const Index index = first + 8 * kSlices * step + 4 * half + t;
-      __builtin_assume(index >= 0);
-      const auto term = product.term(terms, index);
-      const bool inside = index < terms.end;
-      CAFFE_UNROLL
-      for (int i = 0; i < 2 * T.row_tiles; ++i) {
-        if (inside) a[step][i / 2][2 * half + i % 2] = product.a(group, rows[i / 2][i % 2], term);
-      }
-      CAFFE_UNROLL
-      for (int j = 0; j < T.column_tiles * Sums::kLoads; ++j) {
-        const int column_tile = j / Sums::kLoads, load = j % Sums::kLoads;
-        const Index column = first_column + column_tile * Sums::kColumns + Sums::column(g, load);
-        if (inside) {
-          b[step][column_tile][load][half] =
-              product.b(group, term, lesser(column, product.columns() - 1));
-        }
-      }
+  // Adds up one slice of the terms, 8 at a time, loading each 8 while multiplying the last.
+  CAFFE_INLINE void sum(int slice) {
+    constexpr int kStride = 8 * T.slices();
+    Index first = terms_.begin + 8 * slice;
+    if (first_row_ >= product_.rows() || first >= terms_.end) return;
+    Operands current = fetch(first);
+#pragma unroll 2
+    for (; first + kStride < terms_.end; first += kStride) {
+      const Operands next = fetch(first + kStride);
+      accumulate(current, first);
+      current = next;
     }
-    CAFFE_UNROLL
-    for (int n = 0; n < T.steps * T.row_tiles * T.column_tiles; ++n) {
-      const int j = n % T.column_tiles, i = n / T.column_tiles % T.row_tiles;
-      const int step = n / T.column_tiles / T.row_tiles;
-      sums[i][j].add(a[step][i], b[step][j], product.depth());
-    }
+    accumulate(current, first);
   }
 
   // A thread's results are numbered by row tile, half, column tile and quad.
-  constexpr int kAcross = T.column_tiles * Sums::kQuadsInRow;
-  const auto result = [&](int n) {
-    return sums[n / kAcross / 2][n % kAcross / Sums::kQuadsInRow].result(n / kAcross % 2,
-                                                                         n % Sums::kQuadsInRow);
-  };
-  const auto store = [&](int n, Quad value) {
-    const Index row = first_row + n / kAcross * 8 + g;
-    const Index column = first_column + n % kAcross / Sums::kQuadsInRow * Sums::kColumns;
+  CAFFE_INLINE Quad result(int n) const {
+    const Sums& sums = sums_[n / kQuadsAcross / 2][n % kQuadsAcross / Sums::kQuadsInRow];
+    return sums.result(n / kQuadsAcross % 2, n % Sums::kQuadsInRow);
+  }
+
+  CAFFE_INLINE void store(int n, Quad value) const {
+    const Index row = first_row_ + n / kQuadsAcross * 8 + g_;
+    const Index column = first_column_ + n % kQuadsAcross / Sums::kQuadsInRow * Sums::kColumns;
     const Index channel =
-        column * (A == Algebra::kReal ? 1 : 4) + Sums::channel(t, n % Sums::kQuadsInRow);
-    if (row < product.rows()) product.store(group, part, row, channel, value);
+        column * (A == Algebra::kReal ? 1 : 4) + Sums::channel(t_, n % Sums::kQuadsInRow);
+    if (row < product_.rows()) product_.store(group_, part_, row, channel, value);
+  }
+
+ private:
+  struct Operands {
+    Array<Quad, 4> a[T.row_tiles];
+    Array<Array<Quad, 2>, Sums::kLoads> b[T.column_tiles];
   };
+
+  CAFFE_INLINE Operands fetch(Index first) const {
+    Operands operands;
+    CAFFE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto term = product_.term(terms_, lesser(first + 4 * half + t_, terms_.end - 1));
+      CAFFE_UNROLL
+      for (int i = 0; i < kRowLoads; ++i)
+        operands.a[i / 2][2 * half + i % 2] = product_.a(rows_[i], term);
+      CAFFE_UNROLL
+      for (int j = 0; j < kColumnLoads; ++j) {
+        operands.b[j / Sums::kLoads][j % Sums::kLoads][half] = product_.b(columns_[j], term);
+      }
+    }
+    return operands;
+  }
+
+  CAFFE_INLINE void accumulate(Operands operands, Index first) {
+    CAFFE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float scale = first + 4 * half + t_ < terms_.end ? kRounding : 0;
+      CAFFE_UNROLL
+      for (int i = 0; i < kRowLoads; ++i) {
+        Quad& a = operands.a[i / 2][2 * half + i % 2];
+        a = a * scale;
+      }
+      CAFFE_UNROLL
+      for (int j = 0; j < kColumnLoads; ++j) {
+        Quad& b = operands.b[j / Sums::kLoads][j % Sums::kLoads][half];
+        if (!Product::kPacked) b = b * kRounding;
+      }
+    }
+    CAFFE_UNROLL
+    for (int n = 0; n < T.row_tiles * T.column_tiles; ++n) {
+      const int i = n / T.column_tiles, j = n % T.column_tiles;
+      sums_[i][j].add(operands.a[i], operands.b[j], product_.depth());
+    }
+  }
+
+  const Product& product_;
+  const int g_ = threadIdx.x % 32 / 4, t_ = threadIdx.x % 4;
+  const Index group_, part_, first_row_, first_column_;
+  const typename Product::Terms terms_;
+  typename Product::Row rows_[kRowLoads];
+  const float* columns_[kColumnLoads];
+  Sums sums_[T.row_tiles][T.column_tiles] = {};
+};
+
+// Every sum is taken in a fixed order, so results repeat bit for bit.
+template <Algebra A, bool Tf32, Tiling T, class Product>
+CAFFE_INLINE void multiply(const TensorCoreJob<Product>& job, unsigned block) {
+  constexpr int kSlices = T.slices(), kOwned = T.owned(A);
+  const Product& product = job.product;
+  // The shuffle tells the compiler that all lanes have the same warp index.
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0) % 8;
+  const int slice = warp % kSlices, tile = warp / kSlices;
+  const auto take = [&](Index count) {
+    const Index digit = block % unsigned(count);
+    block /= unsigned(count);
+    return digit;
+  };
+  const Index first_column =
+      take(ceil_div(product.columns(), T.block_columns(A))) * T.block_columns(A);
+  const Index first_row = take(ceil_div(product.rows(), T.block_rows())) * T.block_rows();
+  const Index part = take(product.parts()), group = take(product.groups());
+
+  WarpProduct<A, Tf32, T, Product> own(product, group, part, first_row + tile * 16 * T.row_tiles,
+                                       first_column);
+  own.sum(slice);
   if constexpr (kSlices == 1) {
     CAFFE_UNROLL
-    for (int n = 0; n < kOwned; ++n) store(n, result(n));
+    for (int n = 0; n < kOwned; ++n) own.store(n, own.result(n));
   } else {
     extern __shared__ Quad exchange[];
     CAFFE_UNROLL
-    for (int n = 0; n < kOwned; ++n) exchange[(warp * kOwned + n) * 32 + lane] = result(n);
+    for (int n = 0; n < kOwned; ++n) exchange[(warp * kOwned + n) * 32 + lane] = own.result(n);
     __syncthreads();
     CAFFE_UNROLL
     for (int round = 0; round < ceil_div(kOwned, kSlices); ++round) {
@@ -203,9 +260,10 @@ CAFFE_INLINE void multiply(const TensorCoreJob<Product>& job, unsigned block) {
       if (n >= kOwned) break;
       Quad total{};
       CAFFE_UNROLL
-      for (int s = 0; s < kSlices; ++s)
+      for (int s = 0; s < kSlices; ++s) {
         total = total + exchange[((tile * kSlices + s) * kOwned + n) * 32 + lane];
-      store(n, total);
+      }
+      own.store(n, total);
     }
   }
 }

@@ -10,6 +10,11 @@
 
 namespace caffe::cuda {
 
+// The tensor core truncates its operands to TF32. Scaling them first by this, which is 0.36 to
+// 0.72 of a unit in the last place, makes that unbiased and leaves exact values exact. Unlike
+// true rounding it commutes with mixing, so it is paid once for each operand.
+inline constexpr float kTf32Rounding = 1.00035f;
+
 // Weights as quads, in the order in which a warp reads them.
 struct PackedWeights {
   Algebra algebra;
@@ -25,6 +30,9 @@ struct PackedWeights {
   CAFFE_INLINE Index offset(Index group, Index term, Index column) const {
     return 4 * (((group * ceil_div(terms, 4) + (term >> 2)) * columns + column) * 4 + (term & 3));
   }
+
+  // With room for the widest tile to read past the last column.
+  CAFFE_INLINE Index count(Index groups) const { return offset(groups, 0, 32); }
 };
 
 struct PackWeights {
@@ -32,6 +40,7 @@ struct PackWeights {
   Convolution shape;
   PackedWeights layout;
   const float* weights;
+  float scale;
   float* packed;
 
   // Neighbouring calls read neighbouring taps.
@@ -50,7 +59,7 @@ struct PackWeights {
         quad.lanes[i] = shape.real_weight(weights, group, column, 4 * channel + i, tap);
       }
     }
-    quad.store(packed + layout.offset(group, tap * layout.channels + channel, column));
+    (quad * scale).store(packed + layout.offset(group, tap * layout.channels + channel, column));
   }
 };
 
@@ -62,12 +71,16 @@ struct CorrelationProduct {
   // their taps, and the tile skips those that would only meet padding.
   Index interleave;
 
+  // The packed weights are already scaled for rounding, and may be read past their last column.
+  static constexpr bool kPacked = true;
+
   struct Row {
-    Index item, pixel, offset;
+    Index item, pixel;
+    const float* source;
     Window::Part origin;
   };
   struct Term {
-    Index channel, offset, weight;
+    Index channel, offset, weight_offset;
     Window::Part shift;
   };
   struct Terms {
@@ -85,16 +98,24 @@ struct CorrelationProduct {
   CAFFE_INLINE Index columns() const { return layout.columns; }
   CAFFE_INLINE int depth() const { return lesser(shape().source_channels(), 4); }
 
-  CAFFE_INLINE Row row(Index index) const {
+  CAFFE_INLINE Input source(Index group) const {
+    return product.source.group(group, shape().source_channels());
+  }
+
+  CAFFE_INLINE Row row(Index group, Index index) const {
     const Index site = quotient(index, interleave), pixel = modulo(site, window().targets());
     const Index item = quotient(site, window().targets()) * interleave + modulo(index, interleave);
     const Window::Part origin = window().origin(window().target_at(pixel));
-    return {item, pixel, product.source.offset(lesser(item, shape().items - 1), origin.pixel, 0),
-            origin};
+    const Index offset = product.source.offset(lesser(item, shape().items - 1), origin.pixel, 0);
+    return {item, pixel, source(group).data + offset, origin};
+  }
+
+  CAFFE_INLINE const float* column(Index group, Index index) const {
+    return product.weights + layout.offset(group, 0, index);
   }
 
   CAFFE_INLINE Terms terms(Index first_row, Index /*part*/) const {
-    const Coordinates at = window().target_at(row(first_row).pixel);
+    const Coordinates at = window().target_at(row(0, first_row).pixel);
     Terms result{0, layout.channels, {}};
     CAFFE_UNROLL
     for (int a = 0; a < kSpatialAxes; ++a) {
@@ -120,22 +141,23 @@ struct CorrelationProduct {
     }
     const Window::Part shift = window().shift(tap);
     return {4 * channel, product.source.offset(0, shift.pixel, 4 * channel),
-            window().tap_index(tap) * layout.channels + channel, shift};
+            layout.offset(0, window().tap_index(tap) * layout.channels + channel, 0), shift};
   }
 
-  CAFFE_INLINE Quad a(Index group, const Row& row, const Term& term) const {
+  CAFFE_INLINE Quad a(const Row& row, const Term& term) const {
     if (!taps_are_exact() && !window().connects(row.origin, term.shift)) return Quad{};
-    return product.source.group(group, shape().source_channels())
-        .load_at<4>(row.offset + term.offset, term.channel);
+    Input from = source(0);
+    from.data = row.source;
+    return from.load_at<4>(term.offset, term.channel);
   }
 
-  CAFFE_INLINE Quad b(Index group, const Term& term, Index column) const {
-    return Quad::load(product.weights + layout.offset(group, term.weight, column));
+  CAFFE_INLINE Quad b(const float* column, const Term& term) const {
+    return Quad::load(column + term.weight_offset);
   }
 
   // `channel` counts reals in both algebras.
   CAFFE_INLINE void store(Index group, Index /*part*/, Index index, Index channel, Quad sum) const {
-    const Row target = row(index);
+    const Row target = row(group, index);
     if (target.item >= shape().items || channel >= shape().target_channels()) return;
     product.finish(group, target.item, target.pixel, channel, sum);
   }
@@ -168,9 +190,11 @@ struct WeightGradientProduct {
   PartialSums layout;
   float* partials;
 
+  static constexpr bool kPacked = false;
+
   struct Row {
     bool is_bias;
-    Index offset;
+    const float* input;
     Window::Part shift;
   };
   struct Term {
@@ -190,11 +214,17 @@ struct WeightGradientProduct {
   CAFFE_INLINE Index columns() const { return shape().outputs / width(); }
   CAFFE_INLINE int depth() const { return 1; }
 
-  CAFFE_INLINE Row row(Index index) const {
+  CAFFE_INLINE Row row(Index group, Index index) const {
     const Index weight = lesser(index, layout.rows - 2);
     const Window::Part shift = window().shift(window().tap_at(quotient(weight, layout.inputs)));
-    return {index > weight,
-            product.input.offset(0, shift.pixel, modulo(weight, layout.inputs) * width()), shift};
+    const Index channel = group * shape().inputs + modulo(weight, layout.inputs) * width();
+    return {index > weight, product.input.data + product.input.offset(0, shift.pixel, channel),
+            shift};
+  }
+
+  CAFFE_INLINE const float* column(Index group, Index index) const {
+    const Input& gradient = product.output_gradient;
+    return gradient.data + gradient.offset(0, 0, group * shape().outputs + index * width());
   }
 
   CAFFE_INLINE Terms terms(Index /*first_row*/, Index part) const {
@@ -211,17 +241,15 @@ struct WeightGradientProduct {
             product.output_gradient.offset(item, pixel, 0), origin};
   }
 
-  CAFFE_INLINE Quad a(Index group, const Row& row, const Term& term) const {
-    Quad x = Quad::repeat(row.is_bias, 0, 0, 0);
-    if (!row.is_bias && window().connects(term.origin, row.shift)) {
-      x = load(product.input.group(group, shape().inputs), row.offset + term.input_offset);
-    }
-    return conjugate(x);
+  CAFFE_INLINE Quad a(const Row& row, const Term& term) const {
+    const Quad x = window().connects(term.origin, row.shift)
+                       ? load(product.input, row.input + term.input_offset)
+                       : Quad{};
+    return row.is_bias ? Quad::repeat(1, 0, 0, 0) : conjugate(x);
   }
 
-  CAFFE_INLINE Quad b(Index group, const Term& term, Index column) const {
-    const Input gradient = product.output_gradient.group(group, shape().outputs);
-    return load(gradient, term.gradient_offset + gradient.offset(0, 0, column * width()));
+  CAFFE_INLINE Quad b(const float* column, const Term& term) const {
+    return load(product.output_gradient, column + term.gradient_offset);
   }
 
   CAFFE_INLINE void store(Index group, Index part, Index row, Index channel, Quad sum) const {
@@ -229,20 +257,20 @@ struct WeightGradientProduct {
   }
 
  private:
-  CAFFE_INLINE Quad load(const Input& from, Index offset) const {
-    return width() == 1 ? Quad::repeat(from.data[offset], 0, 0, 0) : from.load_at<4>(offset, 0);
+  CAFFE_INLINE Quad load(Input from, const float* at) const {
+    from.data = at;
+    return width() == 1 ? Quad::repeat(*at, 0, 0, 0) : from.load_at<4>(0, 0);
   }
 };
 
 // How a block's eight warps share a product.
 struct Tiling {
   int row_tiles, column_tiles;  // for one warp, of 16 rows and of 16 reals or 8 quaternions
-  int row_warps, column_warps;  // the warps that remain split the terms
-  int steps;                    // of 8 terms, loaded before any is multiplied
+  int row_warps;                // the warps that remain split the terms
 
-  CAFFE_INLINE constexpr int slices() const { return 8 / (row_warps * column_warps); }
+  CAFFE_INLINE constexpr int slices() const { return 8 / row_warps; }
   CAFFE_INLINE constexpr int block_rows() const { return 16 * row_tiles * row_warps; }
-  CAFFE_INLINE constexpr int warp_columns(Algebra algebra) const {
+  CAFFE_INLINE constexpr int block_columns(Algebra algebra) const {
     return column_tiles * (algebra == Algebra::kReal ? 16 : 8);
   }
   // The quads of results that each thread holds.

@@ -58,23 +58,26 @@ struct AssembleBatch {
 
     for (Index y = part * band; y < lesser((part + 1) * band, transform.height); ++y) {
       for (Index c = 0; c < records.channels; ++c) {
-        const Index row =
-            ((record * records.channels + c) * records.height + y + top) * records.width;
-        for (Index x = team.rank; x < transform.width; x += team.size) {
+        for (Index first = 0; first < transform.width; first += team.size) {
+          const Index x = lesser(first + team.rank, transform.width - 1);  // spare lanes repeat
           const Index column = left + (flip ? transform.width - 1 - x : x);
-          float value = 0;
-          if (transform.pad == 0 ||
-              (y + top >= 0 && y + top < records.height && column >= 0 && column < records.width)) {
-            value = records.floats
-                        ? static_cast<const float*>(records.pixels)[row + column]
-                        : static_cast<const unsigned char*>(records.pixels)[row + column];
-            value -= transform.mean
-                         .data[transform.mean.offset(0, (y + top) * records.width + column, c)];
-          }
-          images.data[images.offset(item, y * transform.width + x, c)] = value * transform.scale;
+          images.data[images.offset(item, y * transform.width + x, c)] =
+              value(record, c, y + top, column);
         }
       }
     }
+  }
+
+  CAFFE_INLINE float value(Index record, Index c, Index y, Index x) const {
+    if (transform.pad > 0 && (y < 0 || y >= records.height || x < 0 || x >= records.width))
+      return 0;
+    const Index at = ((record * records.channels + c) * records.height + y) * records.width + x;
+    const float pixel = records.floats
+                            ? read_constant(static_cast<const float*>(records.pixels) + at)
+                            : read_constant(static_cast<const unsigned char*>(records.pixels) + at);
+    const Input& mean = transform.mean;
+    return (pixel - read_constant(mean.data + mean.offset(0, y * records.width + x, c))) *
+           transform.scale;
   }
 };
 
