@@ -1,23 +1,12 @@
 import logging
-import os
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
 
 import caffe
 from caffe import _core
 from caffe.device import has_gpu
 from caffe.logs import log
-
-settings.register_profile(
-    "qcaffe",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("qcaffe")
 
 GPU_PRECISIONS = ["fp32", "tf32"] if has_gpu() else []
 
@@ -59,7 +48,7 @@ def tolerance(request, monkeypatch):
 
 @pytest.fixture(params=["on", "off"])
 def plan(request, monkeypatch):
-    monkeypatch.setitem(os.environ, "CAFFE_PLAN", request.param)
+    monkeypatch.setenv("CAFFE_PLAN", request.param)
 
 
 @pytest.fixture

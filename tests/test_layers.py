@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import reference
-from support import GAUSSIAN, assert_close, inputs, net_from, single_layer
 
 import caffe
+import reference
 from caffe import layers as L
+from support import GAUSSIAN, assert_close, inputs, net_from, single_layer
 
 
 @pytest.mark.parametrize("seed", range(8))

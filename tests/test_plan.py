@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support import GAUSSIAN, assert_close, inputs, net_from, solver_from
 
 import caffe
 from caffe import layers as L
+from support import GAUSSIAN, assert_close, inputs, net_from, solver_from
 
 
 def random_net(rng):

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import reference
-from support import GAUSSIAN, ROOT, assert_close, inputs, net_from, run_python, single_layer
 
 import caffe
+import reference
 from caffe import layers as L
+from support import GAUSSIAN, ROOT, assert_close, inputs, net_from, run_python, single_layer
 
 FILLERS = {"weight_filler": GAUSSIAN, "bias_filler": GAUSSIAN}
 

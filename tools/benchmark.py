@@ -19,9 +19,9 @@ from unittest import mock
 
 import numpy as np
 import torch
-import torch_peer
 
 import caffe
+import torch_peer
 from caffe import device, models
 from caffe.data import catalogue, named
 from caffe.logs import log
@@ -176,6 +176,7 @@ def main() -> None:
     if options.gpu:
         caffe.set_mode_gpu()
     log.setLevel("WARNING")
+    os.environ.pop("GLOG_minloglevel", None)  # the command is timed by its log
 
     print(f"{device.backend().name}; PyTorch {torch.__version__}; microseconds per iteration\n")
     columns = ["Model", "Error", "step(n)", "step(1)", "caffe train", *options.modes, "Speed-up"]

@@ -1,5 +1,6 @@
-"""Compile the GPU kernels for each supported architecture, with warnings as errors. Needs no GPU."""
+"""Compile the GPU kernels for each architecture, with warnings as errors. Needs no GPU."""
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -8,14 +9,23 @@ from unittest import mock
 import caffe
 from caffe import _core, device, models
 from caffe import layers as L
+from caffe.logs import log
 from caffe.nvrtc import INCLUDE_FOLDER, Compiler
-from caffe.proto import Message
+from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import to_text
 
 TARGETS = [(75, False), (80, False), (90, True)]  # architecture, and whether to use TF32
 
 
 class StrictCompiler(Compiler):
+    def __init__(self, architecture: int) -> None:
+        super().__init__(architecture)
+        self.seen: list[str] = []
+
+    def __call__(self, sources: list[str]) -> list[bytes]:
+        self.seen += sources
+        return super().__call__(sources)
+
     def report(self, messages: str) -> None:
         if messages:
             sys.exit(messages)
@@ -42,7 +52,7 @@ def other_layers() -> Message:
 def write_solvers(folder: Path) -> list[Path]:
     study = models.build("mnist/FQReLU-QFC-1-4", data="mnist-sample")
     study.solver.display = 0
-    solver = caffe.proto.caffe_pb2.SolverParameter(
+    solver = caffe_pb2.SolverParameter(
         net_param=other_layers(), base_lr=0.1, lr_policy="fixed", clip_gradients=1
     )
     (folder / "other.prototxt").write_text(to_text(solver))
@@ -50,27 +60,22 @@ def write_solvers(folder: Path) -> list[Path]:
 
 
 def main() -> None:
+    log.setLevel("WARNING")
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["CAFFE_KERNEL_DIR"] = scratch  # a cached kernel would hide its warnings
         solvers = write_solvers(Path(scratch))
         for architecture, tf32 in TARGETS:
-            compiler, seen = StrictCompiler(architecture), []
-
-            def compile_all(
-                sources: list[str], c: Compiler = compiler, s: list[str] = seen
-            ) -> list[bytes]:
-                s.extend(sources)
-                return c(sources)
-
+            compiler = StrictCompiler(architecture)
             gpu = _core.GpuProperties(f"sm_{architecture}", architecture, 132, 1 << 36)
-            backend = _core.cuda_backend(-1, gpu, tf32, compile_all)
+            backend = _core.cuda_backend(-1, gpu, tf32, compiler)
             with mock.patch.object(device, "backend", return_value=backend):
                 for solver in solvers:
                     caffe.get_solver(solver).step(1)
-            text = "".join(seen)
+            text = "".join(compiler.seen)
             for file in INCLUDE_FOLDER.rglob("*.cpp"):
                 if "CAFFE_KERNEL;" in file.read_text() and file.name not in text:
                     sys.exit(f"no net here uses the kernels of {file.name}")
-            print(f"sm_{architecture}: {len(seen)} kernels compiled")
+            print(f"sm_{architecture}: {len(compiler.seen)} kernels compiled")
 
 
 if __name__ == "__main__":

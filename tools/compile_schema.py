@@ -1,4 +1,4 @@
-"""Compile caffe.proto into the descriptor that the package loads, so that installing needs no protoc."""
+"""Compile caffe.proto into the descriptor that the package loads, so users need no protoc."""
 
 import argparse
 import sys

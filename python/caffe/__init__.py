@@ -6,7 +6,7 @@ from caffe.device import set_device, set_mode_cpu, set_mode_gpu, set_num_threads
 from caffe.net import TEST, TRAIN, Layer, Net, layer_type_list
 from caffe.net_spec import NetSpec, layers, params, to_proto
 from caffe.seeds import set_random_seed
-from caffe.solver import SGDSolver, Solver, get_solver
+from caffe.solver import Monitor, SGDSolver, Solver, get_solver
 
 __version__ = "0.1.0"
 
@@ -16,6 +16,7 @@ __all__ = [
     "Blob",
     "Error",
     "Layer",
+    "Monitor",
     "Net",
     "NetSpec",
     "SGDSolver",

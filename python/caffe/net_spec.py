@@ -134,7 +134,8 @@ class NetSpec:
     def __delitem__(self, name: str) -> None:
         del self.tops[name]
 
-    __setattr__ = __setitem__
+    def __setattr__(self, name: str, top: Top | Function) -> None:
+        self.tops[name] = top
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("tops", ()):

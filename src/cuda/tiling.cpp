@@ -35,8 +35,11 @@ class CostModel {
     const Index rounds = ceil_div(blocks() * parts, multiprocessors);
     const Index partial_floats =
         size_.groups * size_.rows * size_.columns * (is_quaternion() ? 4 : 1);
-    return (rounds - 1) * block_time(ceil_div(size_.terms, parts)) +
-           block_time(ceil_div(size_.most_terms, parts)) + (parts - 1) * partial_floats / 500;
+    const Index usual = block_time(ceil_div(size_.terms, parts));
+    const Index longest = block_time(ceil_div(size_.most_terms, parts));
+    const Index total = rounds * usual + 2 * (longest - usual) + (parts - 1) * partial_floats / 500;
+    // A block that takes all the registers cannot overlap with the other steps of its wave.
+    return registers() > 128 ? total + total / 5 : total;
   }
 
  private:

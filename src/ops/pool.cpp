@@ -152,11 +152,12 @@ Tensor<float> winners(const Ports& ports) {
 }
 
 void record_average(Recorder& recorder, Sites sites, AveragePool pool) {
-  // A box filter can treat a channels-last row as one wide pixel, which fills the vectors.
+  // A box filter can treat a channels-last row as one wide pixel, which fills a CPU's vectors.
   Axis& columns = pool.window.columns;
   Tensor<float>& to = pool.to.tensor;
-  if (columns.stride == 1 && columns.pad == 0 && pool.from.channel_stride == 1 &&
-      to.channel_stride == 1 && pool.to.rectifier.kind == Rectifier::kNone) {
+  if (!recorder.backend()->is_gpu() && columns.stride == 1 && columns.pad == 0 &&
+      pool.from.channel_stride == 1 && to.channel_stride == 1 &&
+      pool.to.rectifier.kind == Rectifier::kNone) {
     sites.channels *= std::exchange(sites.width, 1);
     pool.from.channels = to.channels = to.pixel_stride = sites.channels;
     columns.output = 1;

@@ -46,7 +46,7 @@ def _parser() -> tuple[_Parser, list[str]]:
         )
         command.set_defaults(run=run)
         for flag, settings in _CAFFE_FLAGS.items() if flags else ():
-            hidden = {} if flag in flags.split() else {"help": argparse.SUPPRESS}
+            hidden: dict[str, Any] = {} if flag in flags.split() else {"help": argparse.SUPPRESS}
             command.add_argument(f"--{flag}", **settings | hidden)
         return command
 

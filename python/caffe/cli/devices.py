@@ -5,7 +5,7 @@ import argparse
 from caffe import _core, device
 from caffe._core import Error
 from caffe.logs import log
-from caffe.proto import Message
+from caffe.proto import Message, caffe_pb2
 
 
 def _ordinals(flag: str) -> list[int]:
@@ -29,10 +29,10 @@ def _use_cpu() -> str:
     return f"CPU: {device.backend().name}"
 
 
-def choose_device(options: argparse.Namespace, solver: Message | None = None) -> str:
+def choose_device(options: argparse.Namespace, solver: Message = None) -> str:
     """Select by the flags, then by solver_mode, and otherwise take a GPU if there is one."""
-    has_mode = solver is not None and solver.HasField("solver_mode")
-    usual = solver.device_id if solver is not None else 0
+    solver = solver or caffe_pb2.SolverParameter()
+    has_mode, usual = solver.HasField("solver_mode"), solver.device_id
     if options.gpu is not None:
         ordinals = _ordinals(options.gpu)
         if options.cpu or len(ordinals) > 1:

@@ -1,5 +1,6 @@
 """The named sets as arrays, stored once in the data folder."""
 
+import contextlib
 import tempfile
 import zipfile
 from pathlib import Path
@@ -41,11 +42,11 @@ def load(name: str, split: str) -> Split:
         raise Error(
             f'{name} has no part "{split}": use {" or ".join(f"{name}/{s}" for s in splits)}'
         )
-    try:
-        return _read(folder_of(name) / f"{split}.npz")
-    except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError):
-        install(name)  # the stored copy is missing or damaged
-        return _read(folder_of(name) / f"{split}.npz")
+    path = folder_of(name) / f"{split}.npz"
+    with contextlib.suppress(FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError):
+        return _read(path)
+    install(name)  # the stored copy is missing or damaged
+    return _read(path)
 
 
 def _read(path: Path) -> Split:

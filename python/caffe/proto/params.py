@@ -30,4 +30,4 @@ def to_params(message: Message) -> _core.Params:
         for field, value in message.ListFields()
         if field.name != "blobs"  # weights are loaded apart
     }
-    return _core.Params(fields, _defaults(type(message)))
+    return _core.Params(fields, _defaults(message.__class__))
