@@ -18,7 +18,7 @@ add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE include src)
 target_compile_options(settings INTERFACE
   -Wall -Wextra -Wno-psabi -Wno-missing-braces $<$<BOOL:${CAFFE_WERROR}>:-Werror>
-  -ffp-contract=fast -fno-math-errno -fno-semantic-interposition
+  -ffp-contract=fast -fno-math-errno -fno-trapping-math -fno-semantic-interposition
   # __FILE__ becomes the name by which NVRTC includes the installed copy.
   -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/include/= -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/src/=)
 
@@ -45,7 +45,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(Avx512 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma)
 endif()
 
-nanobind_add_module(_core NB_DOMAIN qcaffe NB_SUPPRESS_WARNINGS src/python/module.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS src/python/*.cpp)
+nanobind_add_module(_core NB_DOMAIN qcaffe NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_core PRIVATE qcaffe)
 set_target_properties(_core PROPERTIES INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
 nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi DEPENDS _core

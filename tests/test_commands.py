@@ -116,7 +116,7 @@ def test_a_terminal_gets_a_progress_bar():
         ("train --solver absent", "cannot read absent"),
         ("train --solver x --weights w --snapshot s", "not both"),
         ("test --model x", "needs --weights"),
-        ("time --model x --gpu 0,1", "one device"),
+        ("time --model x --gpu 0,1", "several GPUs"),
         ("device_query --gpu 99", "cannot use GPU 99"),
         ("new mnist/FQReLu-QIP1 out", 'Did you mean "mnist/FQReLU-QIP-1"'),
         ("new mnist/CONV-ReLU-IP out --init qhe", "he or xavier"),

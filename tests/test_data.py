@@ -61,7 +61,7 @@ def test_records_come_in_order_and_wrap(dtype, images, residence, device):
 
 
 def test_streaming_crosses_windows(rng, device, monkeypatch):
-    source, runs = write_database(rng.integers(0, 256, (9, 3, 700, 700), np.uint8)), []
+    source, runs = write_database(rng.integers(0, 256, (9, 3, 20, 17), np.uint8)), []
     for limit in (0, 1 << 30):
         monkeypatch.setattr(sources, "MOST_RESIDENT_BYTES", limit)
         caffe.set_random_seed(1)
@@ -128,7 +128,7 @@ def test_red_goes_to_i_whatever_wrote_the_database(key, red, rng, device):
 
 def test_damaged_databases_are_named(images):
     with pytest.raises(caffe.Error, match=r'mixed, record "00000001" is \(3, 2, 5\)'):
-        reader(write_database([images[0], images[1, :, :2]], "mixed"), 1)
+        reader(write_database([images[0], images[1, :, :2]], "mixed"), 2)
     file = Path(write_database(np.tile(images, (1, 1, 30, 30)), "short"), "data.mdb")
     file.write_bytes(file.read_bytes()[:20000])
     with pytest.raises(caffe.Error, match="short is cut short"):

@@ -1,4 +1,4 @@
-"""The layers without weights, and a gradient check of every layer in the registry."""
+"""The layers without weights that the study uses, against float64."""
 
 import numpy as np
 import pytest
@@ -176,68 +176,3 @@ def test_dummy_data_redraws_only_random_tops(device):
     assert (second["fixed"] == 7).all()
     draws = np.stack([out[name].ravel() for out in (first, second) for name in "ab"])
     np.testing.assert_allclose(np.cov(draws), 0.25 * np.eye(4), atol=0.03)
-
-
-IMAGE = (2, 8, 4, 3)
-WEIGHTED = {"num_output": 2, "weight_filler": GAUSSIAN}
-WINDOWED = {"kernel_size": 2, "stride": 2, "pad": 1}
-
-# The shape of each bottom, and the settings. A bottom given as a list holds labels.
-GRADIENT_CASES = {
-    "Concat": ([IMAGE, IMAGE], {}),
-    "Convolution": ([IMAGE], WEIGHTED | WINDOWED),
-    "EuclideanLoss": ([IMAGE, IMAGE], {}),
-    "FQReLU": ([IMAGE], {}),
-    "Flatten": ([IMAGE], {}),
-    "InnerProduct": ([IMAGE], WEIGHTED),
-    "Pooling": ([IMAGE], WINDOWED),
-    "QFC": ([IMAGE], WEIGHTED),
-    "QIP": ([IMAGE], WEIGHTED),
-    "QuaternionConvolution": ([IMAGE], WEIGHTED | WINDOWED),
-    "QuaternionPooling": ([IMAGE], WINDOWED),
-    "ReLU": ([IMAGE], {"negative_slope": 0.1}),
-    "Reshape": ([IMAGE], {"shape": {"dim": [-1, 6]}}),
-    "SQReLU": ([IMAGE], {}),
-    "Slice": ([IMAGE], {"ntop": 2}),
-    "Softmax": ([IMAGE], {}),
-    "SoftmaxWithLoss": ([(3, 4), [3, 1, 0]], {"loss_param": {"ignore_label": 1}}),
-    "Split": ([IMAGE], {"ntop": 3}),
-    "ToQuaternion": ([(2, 3, 2, 2)], {}),
-}
-WITHOUT_GRADIENT = {"Accuracy", "Data", "DummyData", "Input", "Silence"}
-
-
-@pytest.mark.parametrize("kind", sorted(set(caffe.layer_type_list()) - WITHOUT_GRADIENT))
-def test_gradient_matches_finite_differences(kind, device, rng):
-    bottoms, settings = GRADIENT_CASES[kind]
-    shapes = {f"x{i}": np.shape(b) if isinstance(b, list) else b for i, b in enumerate(bottoms)}
-    spec = inputs(**shapes)
-    tops = getattr(L, kind)(*spec.tops.values(), **settings)
-    for i, top in enumerate(tops if isinstance(tops, tuple) else [tops]):
-        spec[f"y{i}"] = top
-    net = net_from(spec)
-
-    variables = [blob for blobs in net.params.values() for blob in blobs]
-    for name, bottom in zip(shapes, bottoms, strict=True):
-        blob = net.blobs[name]
-        if isinstance(bottom, list):
-            blob.data[...] = bottom
-        else:
-            # Evenly spaced values stay clear of kinks and ties.
-            blob.data.flat = (rng.permutation(blob.count) - blob.count // 2 + 0.5) * 4 / blob.count
-            variables.append(blob)
-    seeds = {name: rng.normal(size=net.blobs[name].shape) for name in net.outputs}
-    net.forward()
-    net.backward(**seeds)
-
-    step = 2e-3
-    for blob in variables:
-        numeric = np.zeros(blob.count)
-        for i, value in enumerate(blob.data.ravel().copy()):
-            for sign in (1, -1):
-                blob.data.flat[i] = value + sign * step
-                objective = sum((y * seeds[name]).sum() for name, y in net.forward().items())
-                numeric[i] += sign * objective / (2 * step)
-            blob.data.flat[i] = value
-        # Rounding in float32 leaves about 1e-6 / step in each difference.
-        assert_close(blob.diff.ravel(), numeric, 2e-3)

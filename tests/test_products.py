@@ -84,7 +84,10 @@ def test_larger_convolution(kind, items, channels, outputs, size, kernel, pad, t
 
 @pytest.mark.parametrize("instructions", ["avx2", "baseline"])
 def test_every_instruction_set(instructions):
-    files = [ROOT / "tests" / f"test_{name}.py" for name in ("products", "layers", "plan")]
+    files = [
+        ROOT / "tests" / f"test_{name}.py"
+        for name in ("products", "layers", "plan", "against_caffe")
+    ]
     chosen = ["-k", "cpu and not instruction and not off", "-p", "no:cacheprovider"]
     result = run_python("-m", "pytest", *files, *chosen, CAFFE_CPU=instructions)
     assert result.returncode == 0, result.stdout

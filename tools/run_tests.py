@@ -25,6 +25,8 @@ def install_boost() -> None:
 
 if __name__ == "__main__":
     install_boost()
-    install(["test", "cuda"], "CAFFE_BUILD_TESTS=ON", f"CAFFE_WERROR={'CI' in os.environ}")
+    install(
+        ["test", "cuda", "leveldb"], "CAFFE_BUILD_TESTS=ON", f"CAFFE_WERROR={'CI' in os.environ}"
+    )
     run(BUILD / "cpp_tests")
     run("pytest", "-q", "--numprocesses=auto", *sys.argv[1:])

@@ -24,12 +24,15 @@ class Backend {
 
   virtual bool is_gpu() const = 0;
   virtual std::string name() const = 0;
+  virtual int ordinal() const { return 0; }
 
   // Returns zeroed memory.
   virtual std::shared_ptr<void> allocate(Index bytes) = 0;
   virtual void upload(void* /*device*/, const void* /*host*/, Index /*bytes*/) {}
   virtual void download(void* /*host*/, const void* /*device*/, Index /*bytes*/) {}
   virtual void synchronize() {}
+  // Also waits for other libraries' work on the device.
+  virtual void synchronize_all() {}
 
   virtual std::unique_ptr<Executable> compile(std::vector<Wave> waves) = 0;
 
@@ -40,6 +43,9 @@ class Backend {
   virtual void correlate(Recorder& recorder, const Correlation& product) const = 0;
   virtual Partials weight_gradient(Recorder& recorder, const WeightGradient& product) const = 0;
 };
+
+// Equal for products whose weights pack to the same thing. Weights change only at a program's end.
+std::string packing_key(const Correlation& product);
 
 using BackendPtr = std::shared_ptr<Backend>;
 

@@ -50,6 +50,9 @@ class Blob {
   BufferPtr data_, diff_;
 };
 
+void require_same_items(const Blob& a, const Blob& b);
+// Refuses all but (items, channels, height, width).
+void require_images(const Shape& shape);
 void require_quaternion_channels(const Shape& shape, int axis);
 
 using BlobPtr = std::shared_ptr<Blob>;

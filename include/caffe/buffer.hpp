@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "caffe/device/portable.hpp"
 
@@ -41,6 +42,9 @@ class Buffer {
   // Host memory that the borrower may read and write between runs for as long as it holds it.
   std::shared_ptr<void> lend();
 
+  // The same for the memory that a backend computes in.
+  std::shared_ptr<void> lend(const std::shared_ptr<Backend>& backend);
+
   // Changes whenever the contents may have.
   UInt64 version();
 
@@ -52,6 +56,7 @@ class Buffer {
 
  private:
   void* host(bool writes);
+  void remember_host();
   void update_host();
   void assume_borrower_wrote();
 
@@ -60,7 +65,9 @@ class Buffer {
   std::mutex mutex_;  // nets on several threads may share weights or data
   std::shared_ptr<Backend> gpu_;
   std::shared_ptr<void> host_, device_;
-  bool host_stale_ = false, device_stale_ = false, lent_ = false;
+  bool host_stale_ = false, device_stale_ = false, lent_ = false, device_lent_ = false;
+  // While both sides are lent, tells whether the host's borrower wrote or only read.
+  std::vector<std::byte> lent_contents_;
   UInt64 version_ = 1;
 };
 

@@ -37,4 +37,8 @@ class Filler {
   QuaternionFans fans_;
 };
 
+// Fills a blob as the filler in `field` says, or else with a constant.
+void fill_or(Blob& blob, const Params& params, std::string_view field, float constant,
+             Random random);
+
 }  // namespace caffe

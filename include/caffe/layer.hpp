@@ -18,12 +18,21 @@ namespace caffe {
 
 enum class Phase { kTrain, kTest };
 
+class Layer;
+
+// The part of a layer that is written in Python, which also runs its passes.
+struct HostHooks {
+  std::function<void(Layer&, const Blobs& bottom, const Blobs& top)> setup;
+  std::function<void()> reshape;
+};
+
 // One layer of a net description.
 struct LayerSpec {
   Params params;      // a LayerParameter
   std::string place;  // the file, line and layer, for errors
   std::shared_ptr<const Records> records = {};
-  std::vector<float> mean_image = {};
+  std::vector<float> file_values = {};  // from a file that the layer names, such as a mean image
+  HostHooks host = {};
   Index passes_at_once = 1;  // the solver's iter_size
 };
 
@@ -38,6 +47,7 @@ struct LayerTraits {
   bool loss = false;      // the first top has loss weight 1 by default
   // Bottoms from this one on, such as labels, have no gradient.
   int differentiable_bottoms = Arity::kAny;
+  bool learns = true;  // false if the layer updates its blobs itself
 };
 
 class Layer : public Operator, public std::enable_shared_from_this<Layer> {
@@ -57,6 +67,9 @@ class Layer : public Operator, public std::enable_shared_from_this<Layer> {
   // Prepares at least `least` forward passes, and returns how many can run without another call.
   virtual Index prepare(Index /*least*/) { return Shape::kMaxCount; }
 
+  // Whether the next forward pass needs other shapes than the last reshape gave.
+  virtual bool needs_reshape() { return false; }
+
   const std::string& name() const { return params().string("name"); }
   const std::string& type() const { return params().string("type"); }
   const LayerSpec& spec() const { return *spec_; }
@@ -66,9 +79,12 @@ class Layer : public Operator, public std::enable_shared_from_this<Layer> {
 
   // Null unless the layer has called create_cursor.
   const BufferPtr& cursor() const { return cursor_; }
+  // Anything else that one forward pass leaves for the next.
+  virtual std::vector<BufferPtr> state() const { return {}; }
+
+  Blob& add_blob(const Shape& shape);
 
  protected:
-  Blob& add_blob(const Shape& shape);
   // A new stream each time, determined by the net's seed.
   Random draw_random() { return random_.fork(draws_++); }
   void create_cursor();

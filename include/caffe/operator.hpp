@@ -44,6 +44,8 @@ struct Ports {
 struct OperatorTraits {
   // Reaches its bottoms and tops only through Port's views.
   bool any_layout = false;
+  // Works on flat arrays in either layout, as long as all its bottoms and tops have the same one.
+  bool same_layout = false;
   // Writes whole quads through Port's views and never reads its top's data, so a rectifier
   // before or after it can be fused in.
   bool absorbs_rectifiers = false;

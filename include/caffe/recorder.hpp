@@ -57,9 +57,14 @@ class Recorder {
     return use<T>(buffer);
   }
 
+  // Returns what an earlier call with the same key made, if there was one.
+  const float* once(const std::string& key, const std::function<const float*()>& make);
+
   // From here on, the first contribution to each parameter's gradient replaces its old value.
   void start_fresh_gradients() { fresh_gradients_ = true; }
   Accumulator accumulator(float* gradient);
+  // A gradient that can be added to anywhere: zeroed first if it is due to be replaced.
+  float* started(float* gradient, Index count);
 
   FaultReporter check(Faults::Message message);
 
@@ -79,10 +84,10 @@ class Recorder {
 
   // Calls the functor on packs of channels, in the order that suits `written`.
   template <class F>
-  void map_channels(Sites sites, const Tensor<float>& written, const F& functor) {
+  void map_channels(Sites sites, const Tensor<float>& written, const F& functor, Index loads = 1) {
     const Index rows = sites.items * sites.height;
     add(ChannelMap<F>{sites, functor},
-        {cpu::best_task<ChannelMap<F>>(), rows, rows * sites.width * (sites.channels + 16)},
+        {cpu::best_task<ChannelMap<F>>(), rows, rows * sites.width * (sites.channels + 16) * loads},
         channel_map_launch(sites, written.channel_stride == 1));
   }
 
@@ -127,6 +132,7 @@ class Recorder {
   std::string name_, place_;
   std::vector<BufferPtr> buffers_;
   std::unordered_map<const Buffer*, Index> buffer_numbers_;
+  std::unordered_map<std::string, const float*> made_;
   bool fresh_gradients_ = false;
   std::unordered_set<const float*> started_gradients_;
   std::vector<Step> steps_;

@@ -6,11 +6,13 @@
 
 namespace caffe {
 
-// Labelled images of one shape. Python opens the files; a Data layer makes the batches.
+// Labelled images. Python opens the files; a Data layer makes the batches.
 struct Records {
-  // Writes the pixels and labels of the records with the given indices.
+  // A record's index, and a random number for a reader that has to crop it.
+  using Picks = std::vector<std::pair<Index, UInt64>>;
+  // Writes the pixels and labels of the picks. It may start on those that will be asked for next.
   using Reader =
-      std::function<void(const std::vector<Index>& indices, void* pixels, float* labels)>;
+      std::function<void(const Picks& picks, const Picks& next, void* pixels, float* labels)>;
 
   Index count;
   Shape shape;  // channels, height, width
@@ -19,9 +21,11 @@ struct Records {
   Reader read;
   // Set when all records are in memory, where any number of nets can share them.
   BufferPtr pixels = {}, labels = {};
+  // Set when the records may differ in shape, which only batches of one allow.
+  std::function<std::vector<Index>(Index)> shape_of = {};
 
   void make_resident();
-  Index record_bytes() const { return shape.count() * (floats ? 4 : 1); }
+  Index bytes_of(const Shape& record) const { return record.count() * (floats ? 4 : 1); }
 };
 
 }  // namespace caffe

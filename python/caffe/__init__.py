@@ -2,35 +2,79 @@
 
 from caffe import io, proto
 from caffe._core import Blob, Error
+from caffe.classifier import Classifier
+from caffe.compatibility import (
+    NCCL,
+    Detector,
+    Timer,
+    has_nccl,
+    init_log,
+    log,
+    set_multiprocess,
+    set_solver_count,
+    set_solver_rank,
+    solver_count,
+    solver_rank,
+)
 from caffe.device import set_device, set_mode_cpu, set_mode_gpu, set_num_threads
-from caffe.net import TEST, TRAIN, Layer, Net, layer_type_list
+from caffe.layer import Layer
+from caffe.net import TEST, TRAIN, Net, layer_type_list
 from caffe.net_spec import NetSpec, layers, params, to_proto
+from caffe.plugins import load_plugin
 from caffe.seeds import set_random_seed
-from caffe.solver import Monitor, SGDSolver, Solver, get_solver
+from caffe.solver import (
+    AdaDeltaSolver,
+    AdaGradSolver,
+    AdamSolver,
+    Monitor,
+    NesterovSolver,
+    RMSPropSolver,
+    SGDSolver,
+    Solver,
+    get_solver,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "NCCL",
     "TEST",
     "TRAIN",
+    "AdaDeltaSolver",
+    "AdaGradSolver",
+    "AdamSolver",
     "Blob",
+    "Classifier",
+    "Detector",
     "Error",
     "Layer",
     "Monitor",
+    "NesterovSolver",
     "Net",
     "NetSpec",
+    "RMSPropSolver",
     "SGDSolver",
     "Solver",
+    "Timer",
     "get_solver",
+    "has_nccl",
+    "init_log",
     "io",
     "layer_type_list",
     "layers",
+    "load_plugin",
+    "log",
     "params",
     "proto",
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",
+    "set_multiprocess",
     "set_num_threads",
     "set_random_seed",
+    "set_solver_count",
+    "set_solver_rank",
+    "solver_count",
+    "solver_rank",
     "to_proto",
 ]

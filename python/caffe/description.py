@@ -1,14 +1,17 @@
 """Turns a NetParameter into the list of layers that runs: filtered by state, with its splits."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from caffe import _core
 from caffe._core import Error
-from caffe.errors import suggestion
+from caffe.errors import at_place, suggestion
 from caffe.files import StrPath
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block, read_text
+from caffe.proto.upgrade import upgrade_net
 
 
 @dataclass
@@ -17,22 +20,31 @@ class PlacedLayer:
     place: str
 
 
-@dataclass
 class Description:
-    param: Message
-    origin: Block
+    """A NetParameter, upgraded in place, and where each of its layers was written."""
+
+    def __init__(self, param: Message, origin: Block) -> None:
+        self.param, self.origin = param, origin
+        with at_place(origin):
+            self._blocks = [origin.child(*where) for where in upgrade_net(param)]
 
     @staticmethod
     def read(path: StrPath) -> "Description":
-        param = caffe_pb2.NetParameter()
-        return Description(param, read_text(path, param))
+        try:
+            origin = read_text(path, param := caffe_pb2.NetParameter())
+        except Error as error:
+            # An unknown field is often the first sign of layers from another fork.
+            with contextlib.suppress(Error):
+                read_text(path, param := caffe_pb2.NetParameter(), allow_unknown_field=True)
+                if unknown := _unknown_types(param.layer):
+                    error = Error(f"{error}. {_needs(unknown)}")
+            raise error from None
+        return Description(param, origin)
 
     def layers(self, state: Message) -> list[PlacedLayer]:
-        if self.param.layers or self.param.input:
-            raise Error(f"{self.origin}: the older `layers` and `input` fields are not supported")
         placed = [
-            PlacedLayer(layer, f'{self.origin.child("layer", i)}: layer "{layer.name}"')
-            for i, layer in enumerate(self.param.layer)
+            PlacedLayer(layer, f'{block}: layer "{layer.name}"')
+            for layer, block in zip(self.param.layer, self._blocks, strict=True)
         ]
         included = [layer for layer in placed if _is_included(layer, state)]
         if not included:
@@ -61,23 +73,34 @@ def _is_included(layer: PlacedLayer, state: Message) -> bool:
     return not any(_meets(rule, state) for rule in exclude)
 
 
+def _unknown_types(layers: Iterable[Message]) -> list[str]:
+    return sorted({layer.type for layer in layers}.difference(_core.layer_types()))
+
+
+def _needs(types: list[str]) -> str:
+    return f"The net needs layers that qcaffe does not have: {', '.join(types)}"
+
+
 def _check_names(layers: list[PlacedLayer]) -> None:
-    types = set(_core.layer_types())
-    names: set[str] = set()
+    unknown = _unknown_types(layer.param for layer in layers)
     tops: set[str] = set()
     for layer in layers:
         param = layer.param
-        if param.type not in types:
-            hint = suggestion(param.type, types)
+        if param.type == "WindowData":
+            raise Error(
+                f"{layer.place}: WindowData is not supported. Crop the windows into a database"
+            )
+        if param.type in unknown:
+            hint = (
+                f". {_needs(unknown)}"
+                if unknown[1:]
+                else suggestion(param.type, _core.layer_types())
+            )
             raise Error(f'{layer.place}: unknown layer type "{param.type}"{hint}')
-        if param.name in names:
-            raise Error(f"{layer.place}: an earlier layer has the same name")
         for bottom in param.bottom:
             if bottom not in tops:
                 hint = suggestion(bottom, tops)
                 raise Error(f'{layer.place}: no earlier layer has a top named "{bottom}"{hint}')
-        if param.name:
-            names.add(param.name)
         tops.update(param.top)
 
 

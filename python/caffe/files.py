@@ -18,11 +18,18 @@ def cache_folder(variable: str, name: str) -> Path:
     return Path(os.environ.get(variable) or cache).expanduser()
 
 
-def read_bytes(path: StrPath) -> bytes:
+def read_bytes(path: StrPath, size: int = -1) -> bytes:
     try:
-        return Path(path).read_bytes()
+        with Path(path).open("rb") as file:
+            return file.read(size)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_lines(path: StrPath) -> list[tuple[int, str]]:
+    """The numbered lines that are not blank, stripped. Like file names, they may be any bytes."""
+    lines = read_bytes(path).decode("utf-8-sig", "surrogateescape").split("\n")
+    return [(number, line.strip()) for number, line in enumerate(lines, start=1) if line.strip()]
 
 
 @contextmanager
@@ -33,7 +40,7 @@ def replacing(path: StrPath) -> Iterator[BinaryIO]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
+            with partial.open("w+b") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -42,3 +49,16 @@ def replacing(path: StrPath) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+def check_replaceable(path: StrPath, content: bytes) -> None:
+    if Path(path).exists() and read_bytes(path) != content:
+        raise Error(f"{path} exists and differs. Choose another name, or add --force")
+
+
+def write_new(path: StrPath, content: bytes, overwrite: bool = False) -> None:
+    """Write a file, but replace other content only if asked."""
+    if not overwrite:
+        check_replaceable(path, content)
+    with replacing(path) as file:
+        file.write(content)

@@ -2,20 +2,23 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from caffe import _core, device, weights
-from caffe._core import Blob, Error
-from caffe.data.sources import attach_source
-from caffe.description import Description
+from caffe import _core, device, host_layers, weights
+from caffe._core import Error
+from caffe.data.sources import attach_files
+from caffe.description import Description, PlacedLayer
 from caffe.errors import at_place, suggestion
 from caffe.files import StrPath
-from caffe.io import array_to_blobproto
+from caffe.hdf5 import create_hdf5
+from caffe.layer import BlobVec, Layer
+from caffe.passes import Callback, Passes
 from caffe.proto import Message, caffe_pb2
+from caffe.proto.arrays import array_to_blobproto
 from caffe.proto.files import write_binary
 from caffe.proto.params import to_params
 from caffe.seeds import next_seed
@@ -27,14 +30,6 @@ Arrays = dict[str, NDArray[np.float32]]
 
 def layer_type_list() -> list[str]:
     return _core.layer_types()
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A layer of a net, and its parameters."""
-
-    type: str
-    blobs: list[Blob]
 
 
 class Net:
@@ -64,48 +59,71 @@ class Net:
             self.copy_from(weights)
 
     @classmethod
-    def _described(cls, description: Description, state: Message, seed: int, passes: int) -> "Net":
+    def _described(cls, stated: tuple[Description, Message], seed: int, passes: int = 1) -> "Net":
         net = cls.__new__(cls)
-        net._build(description, state, seed, passes)
+        net._build(*stated, seed, passes)
         return net
 
     def _build(self, description: Description, state: Message, seed: int, passes: int = 1) -> None:
         placed = description.layers(state)
         backend = device.backend()
-        specs = []
-        for layer in placed:
-            spec = _core.LayerSpec(to_params(layer.param), layer.place)
+        specs, hosts = [], {}
+        for index, layer in enumerate(placed):
+            specs.append(spec := _core.LayerSpec(to_params(layer.param), layer.place))
             spec.passes_at_once = passes
             with at_place(layer.place):
-                attach_source(spec, layer.param, backend)
-            specs.append(spec)
+                attach_files(spec, layer.param, state.phase, backend)
+                if layer.param.type in host_layers.TYPES:
+                    hosts[index] = host_layers.Host(layer.param, layer.place, state.phase)
+                    hosts[index].attach(spec, backend)
         optimise = device.setting("CAFFE_PLAN", "on", "off") == "on"
         force_backward = description.param.force_backward
-        core = _core.Net(specs, state.phase == TRAIN, force_backward, backend, seed, optimise)
+        self._core = _core.Net(specs, state.phase == TRAIN, force_backward, backend, seed, optimise)
+        self._passes = Passes(self._core, hosts, any(spec.has_varying_records for spec in specs))
+        self.name: str = description.param.name
+        self.layers = [
+            hosts[i].layer if i in hosts else Layer(x.param) for i, x in enumerate(placed)
+        ]
+        self._index_layers(placed)
+        self._index_blobs()
+        self._set_cursors(self._core.cursors())
+        with at_place(description.origin):
+            weights.assign(weights.match_layers(weights.stored_in(self._layer_params), self.params))
 
-        self._core = core
+    def _index_layers(self, placed: list[PlacedLayer]) -> None:
+        self._wiring = self._core.wiring
         self._layer_params = [layer.param for layer in placed]
         self._layer_names = [param.name for param in self._layer_params]
-        self._blob_names = names = core.blob_names
-        self.name: str = description.param.name
-        self.layers = [Layer(p.type, core.parameters(i)) for i, p in enumerate(self._layer_params)]
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers, strict=True))
-        self.blobs = OrderedDict(zip(names, core.blobs(), strict=True))
-        self.params = OrderedDict((n, x.blobs) for n, x in self.layer_dict.items() if x.blobs)
-        self.outputs = [names[i] for i in core.outputs]
+        self.params: dict[str, BlobVec] = OrderedDict()
+        self._borrowed: dict[str, list[bool]] = {}  # which blobs an earlier layer owns
+        owned = 0
+        for index, (name, layer) in enumerate(zip(self._layer_names, self.layers, strict=True)):
+            if not layer.blobs:
+                layer.blobs += self._core.parameters(index)
+            if not layer.blobs:
+                continue
+            if name in self.params:
+                raise Error(f"{placed[index].place}: an earlier layer has the same name")
+            learnables = self._wiring[index].learnables
+            self.params[name], self._borrowed[name] = layer.blobs, [i < owned for i in learnables]
+            owned = max(owned, max(learnables) + 1)
+
+    def _index_blobs(self) -> None:
+        self._blob_names = names = self._core.blob_names
+        self._blobs = self._core.blobs()
+        self.blobs = OrderedDict(zip(names, self._blobs, strict=True))
+        self.outputs = [names[i] for i in self._core.outputs]
         self.inputs = [top for p in self._layer_params if p.type == "Input" for top in p.top]
         self.bottom_names: dict[str, list[str]] = OrderedDict()
         self.top_names: dict[str, list[str]] = OrderedDict()
-        self.blob_loss_weights = OrderedDict.fromkeys(names, 0.0)
-        for name, wiring in zip(self._layer_names, core.wiring, strict=True):
+        self._blob_loss_weights = [0.0] * len(names)
+        for name, wiring in zip(self._layer_names, self._wiring, strict=True):
             self.bottom_names[name] = [names[i] for i in wiring.bottom]
             self.top_names[name] = [names[i] for i in wiring.top]
-            self.blob_loss_weights.update(
-                zip(self.top_names[name], wiring.loss_weights, strict=True)
-            )
-        with at_place(description.origin):
-            preset = [param for param in self._layer_params if param.blobs]
-            weights.assign(weights.match_layers(preset, self.params))
+            for top, weight in zip(wiring.top, wiring.loss_weights, strict=True):
+                self._blob_loss_weights[top] = weight
+        self.blob_loss_weights = OrderedDict(zip(names, self._blob_loss_weights, strict=True))
 
     def forward(
         self,
@@ -116,7 +134,7 @@ class Net:
     ) -> Arrays:
         """Run layers `start` to `end`, and return views of the outputs and of `blobs`."""
         self._set(inputs, self.inputs, "data")
-        self._core.forward(self._index(start, 0), self._index(end, len(self.layers) - 1))
+        self._forward(self._index(start, 0), self._index(end, len(self.layers) - 1))
         names = [*(self.outputs if end is None else self.top_names[end]), *(blobs or [])]
         return {name: self.blobs[name].data for name in names}
 
@@ -129,7 +147,7 @@ class Net:
     ) -> Arrays:
         """Run layers `start` down to `end`, and return the gradients of the inputs and `diffs`."""
         self._set(outputs, self.outputs, "diff")
-        self._core.backward(self._index(start, len(self.layers) - 1), self._index(end, 0))
+        self._backward(self._index(start, len(self.layers) - 1), self._index(end, 0))
         names = [*(self.inputs if end is None else self.bottom_names[end]), *(diffs or [])]
         return {name: self.blobs[name].diff for name in names}
 
@@ -140,6 +158,40 @@ class Net:
             (count, self.forward(extra, **batch)) for count, batch in self._batches(inputs)
         )
 
+    def forward_backward_all(
+        self,
+        blobs: Iterable[str] | None = None,
+        diffs: Iterable[str] | None = None,
+        **arrays: ArrayLike,
+    ) -> tuple[Arrays, Arrays]:
+        """Like forward_all, with a backward pass from any arrays that are named after outputs."""
+        extra_blobs, extra_diffs, data, gradients = list(blobs or []), list(diffs or []), [], []
+        for count, batch in self._batches(arrays):
+            seeds = {name: batch.pop(name) for name in self.outputs if name in batch}
+            data.append((count, _join([(count, self.forward(extra_blobs, **batch))])))
+            gradients.append((count, _join([(count, self.backward(extra_diffs, **seeds))])))
+        return _join(data), _join(gradients)
+
+    def set_input_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
+        """Give the net's MemoryData layer its items."""
+        layer: Any = next((layer for layer in self.layers if layer.type == "MemoryData"), None)
+        if layer is None:
+            raise Error("set_input_arrays needs a MemoryData layer")
+        layer.set_arrays(data, labels)
+
+    def before_forward(self, callback: Callback) -> None:
+        """Call this with each layer's index. A net with callbacks runs layer by layer."""
+        self._passes.before_forward.append(callback)
+
+    def after_forward(self, callback: Callback) -> None:
+        self._passes.after_forward.append(callback)
+
+    def before_backward(self, callback: Callback) -> None:
+        self._passes.before_backward.append(callback)
+
+    def after_backward(self, callback: Callback) -> None:
+        self._passes.after_backward.append(callback)
+
     def reshape(self) -> None:
         """Pass on changes to the shapes of the inputs, as each forward pass also does."""
         self._core.reshape()
@@ -148,7 +200,9 @@ class Net:
         self._core.clear_gradients()
 
     def copy_from(self, weights_file: StrPath) -> None:
-        weights.load_weights(weights_file, self.params)
+        weights.load_weights(weights_file, self.params, self._borrowed)
+
+    load_hdf5 = copy_from
 
     def share_with(self, other: "Net") -> None:
         """Use the very weights of the layers of the same name in `other`."""
@@ -166,6 +220,51 @@ class Net:
             for blob in layer.blobs:
                 saved.blobs.append(array_to_blobproto(blob.data, blob.diff if with_diffs else None))
         write_binary(weights_file, model)
+
+    def save_hdf5(self, weights_file: StrPath, with_diffs: bool = False) -> None:
+        with create_hdf5(weights_file) as file:
+            for side in ("data", "diff")[: 1 + with_diffs]:
+                layers = file.create_group(side)
+                for name, blobs in self.params.items():
+                    group = layers.require_group(name)
+                    for index, blob in enumerate(blobs):
+                        if not self._borrowed[name][index]:
+                            group[str(index)] = getattr(blob, side)
+
+    def _forward(self, first: int, last: int) -> None:
+        self._passes.forward(first, last)
+
+    def _backward(self, first: int, last: int) -> None:
+        self._passes.backward(first, last)
+
+    def _loss(self) -> float:
+        weighted = zip(self._blobs, self._blob_loss_weights, strict=True)
+        return sum(weight * float(blob.data.sum()) for blob, weight in weighted if weight)
+
+    def _mean_outputs(self, passes: int) -> Arrays:
+        if self._passes.need_python:
+            runs = ({n: v.astype(float) for n, v in self.forward().items()} for _ in range(passes))
+            totals = reduce(lambda a, b: {name: a[name] + b[name] for name in a}, runs)
+            return {name: np.asarray(total / passes, np.float32) for name, total in totals.items()}
+        flat, means = np.array(self._core.evaluate(passes), np.float32), {}
+        for name in self.outputs:
+            values, flat = np.split(flat, [self.blobs[name].count])
+            means[name] = values.reshape(self.blobs[name].shape)
+        return means
+
+    def _python_sources(self) -> dict[str, Any]:
+        return {name: layer for name, layer in self.layer_dict.items() if layer.type == "HDF5Data"}
+
+    def _cursors(self) -> dict[str, tuple[int, int]]:
+        """Each layer's seed and count of passes."""
+        return self._core.cursors() | {
+            n: layer.cursor for n, layer in self._python_sources().items()
+        }
+
+    def _set_cursors(self, cursors: Mapping[str, tuple[int, int]]) -> None:
+        self._core.set_cursors(cursors)
+        for name, layer in self._python_sources().items():
+            layer.cursor = cursors.get(name, layer.cursor)
 
     def _index(self, layer: str | None, default: int) -> int:
         if layer is None:

@@ -16,6 +16,10 @@ _OWN_FIELD = {
     for name, field in _LAYER_FIELDS.items()
     if name.endswith("_param")
 } | {
+    "Deconvolution": "convolution_param",
+    "Im2col": "convolution_param",
+    "LSTM": "recurrent_param",
+    "RNN": "recurrent_param",
     "QuaternionConvolution": "convolution_param",
     "QuaternionPooling": "pooling_param",
     "QFC": "inner_product_param",

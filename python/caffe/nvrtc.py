@@ -3,8 +3,8 @@
 import contextlib
 import hashlib
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -12,9 +12,8 @@ from cuda.bindings import nvrtc
 from caffe import _core
 from caffe._core import Error
 from caffe.files import cache_folder, replacing
+from caffe.installation import INCLUDE_FOLDER, sources_digest
 from caffe.logs import log
-
-INCLUDE_FOLDER = Path(_core.__file__).parent / "include"
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -44,12 +43,10 @@ class Compiler:
             "--device-as-default-execution-space",
             *options,
         ]
-        self._identity = hashlib.sha256(repr((version, self._options)).encode())
-        for file in sorted(INCLUDE_FOLDER.rglob("*.*")):
-            self._identity.update(file.read_bytes())
+        self._identity = hashlib.sha256(sources_digest() + repr((version, self._options)).encode())
         self._folder = cache_folder("CAFFE_KERNEL_DIR", "kernels")
 
-    def __call__(self, sources: list[str]) -> list[bytes]:
+    def __call__(self, sources: Sequence[str]) -> list[bytes]:
         with ThreadPoolExecutor(_core.cpu_threads()) as pool:
             return list(pool.map(self._cached, sources))
 

@@ -51,3 +51,12 @@ def rates(param: Message, first: int, count: int) -> list[float]:
         case _:
             factors = np.ones(count)
     return list((param.base_lr * factors).tolist())
+
+
+def update_rates(param: Message, first: int, count: int) -> list[float]:
+    """What the update multiplies by: the rates, with Adam's correction for its zero start."""
+    values = rates(param, first, count)
+    if param.type != "Adam":
+        return values
+    t = np.arange(first, first + count) + 1
+    return list((values * np.sqrt(1 - param.momentum2**t) / (1 - param.momentum**t)).tolist())

@@ -5,8 +5,9 @@ import random
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from caffe.files import StrPath
 from caffe.logs import describe_output, log
 from caffe.net import Net
 from caffe.proto.params import to_params
-from caffe.rates import rates
+from caffe.rates import rates, update_rates
 from caffe.seeds import next_seed
 from caffe.solver_settings import SolverSettings
 
@@ -36,22 +37,23 @@ class Monitor:
     def tested(self, solver: "Solver", net_index: int, scores: Scores) -> None:
         """Called with the mean of each output of a test net."""
 
-    def saved(self, solver: "Solver", state_file: Path) -> None:
+    def saved(self, solver: "Solver", weights_file: Path, state_file: Path) -> None:
         """Called after a snapshot."""
 
 
 class Solver:
     """Trains the net that a solver file names, on the device that is selected."""
 
+    _TYPE: ClassVar[str | None] = None
+
     def __init__(self, solver_file: StrPath | SolverSettings) -> None:
-        given = isinstance(solver_file, SolverSettings)
-        settings = solver_file if given else SolverSettings.read(solver_file)
+        settings = solver_file
+        if not isinstance(settings, SolverSettings):
+            settings = SolverSettings.read(settings, self._TYPE)
         self.param = param = settings.param
         seeds = random.Random(param.random_seed if param.random_seed >= 0 else next_seed())
-        self.net = Net._described(*settings.train_net(), seeds.getrandbits(64), param.iter_size)
-        self.test_nets = [
-            Net._described(*n, seeds.getrandbits(64), 1) for n in settings.test_nets()
-        ]
+        self.net = Net._described(settings.train_net(), seeds.getrandbits(64), param.iter_size)
+        self.test_nets = [Net._described(n, seeds.getrandbits(64)) for n in settings.test_nets()]
         for net in self.test_nets:
             net.share_with(self.net)
         for file in settings.weight_files():
@@ -59,6 +61,7 @@ class Solver:
         self.monitors: list[Monitor] = []
         self._core = _core.Solver(self.net._core, to_params(param))
         self._snapshots = snapshots.Snapshots(settings.snapshot_prefix())
+        self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._slice = 1
         self._stopping = False
         self._recent_losses: deque[float] = deque(maxlen=param.average_loss)
@@ -110,14 +113,25 @@ class Solver:
             return
         if self._is_due(param.display):
             self.net.forward()
-            weighted = self.net.blob_loss_weights.items()
-            self._recent_losses.append(
-                sum(w * self.net.blobs[n].data.sum() for n, w in weighted if w)
-            )
+            self._recent_losses.append(self.net._loss())
             log.info("Iteration %d, loss = %g", self.iter, statistics.fmean(self._recent_losses))
         if self._is_due(param.test_interval):
             self._test_all()
         log.info("Optimization Done.")
+
+    def apply_update(self) -> None:
+        """Update the weights from the gradients that they hold, and count an iteration."""
+        self._core.apply_update(update_rates(self.param, self.iter, 1)[0])
+
+    def add_callback(
+        self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
+    ) -> None:
+        """Call these in each iteration, before the passes and before the update."""
+        self._callbacks.append((on_start, on_gradients_ready))
+
+    def share_weights(self, net: Net) -> None:
+        """Make another net use the weights that are being trained."""
+        net.share_with(self.net)
 
     def stop(self) -> None:
         """Make step return soon, or solve snapshot and return. Safe in a signal handler."""
@@ -128,11 +142,7 @@ class Solver:
         net = self.test_nets[net_index]
         log.info("Iteration %d, Testing net (#%d)", self.iter, net_index)
         net.share_with(self.net)
-        means = np.array(net._core.evaluate(self.param.test_iter[net_index]), np.float32)
-        scores = {}
-        for name in net.outputs:
-            values, means = np.split(means, [net.blobs[name].count])
-            scores[name] = values.reshape(net.blobs[name].shape)
+        scores = net._mean_outputs(self.param.test_iter[net_index])
         if self.param.test_compute_loss:
             weights = net.blob_loss_weights
             log.info("Test loss: %g", sum(weights[name] * v.sum() for name, v in scores.items()))
@@ -142,9 +152,9 @@ class Solver:
         return scores
 
     def snapshot(self) -> None:
-        state_file = self._snapshots.save(self)
+        weights_file, state_file = self._snapshots.save(self)
         for monitor in self.monitors:
-            monitor.saved(self, state_file)
+            monitor.saved(self, weights_file, state_file)
 
     def restore(self, state_file: StrPath) -> None:
         snapshots.restore(self, state_file)
@@ -161,7 +171,10 @@ class Solver:
 
     def _run(self, count: int) -> list[float]:
         first, start = self.iter, time.perf_counter()
-        losses = self._core.run(rates(self.param, first, count))
+        if self._callbacks or self.net._passes.need_python:
+            losses = [self._iterate_in_python() for _ in range(count)]
+        else:
+            losses = self._core.run(update_rates(self.param, first, count))
         affordable = int(count * _SLICE_SECONDS / (time.perf_counter() - start))
         self._slice = min(max(affordable, 1), _core.Solver.MOST_ITERATIONS_PER_RUN)
         if not math.isfinite(sum(losses)):
@@ -172,6 +185,20 @@ class Solver:
             )
         self._recent_losses.extend(losses)
         return losses
+
+    def _iterate_in_python(self) -> float:
+        net, last, loss = self.net, len(self.net.layers) - 1, 0.0
+        net.clear_param_diffs()
+        for on_start, _ in self._callbacks:
+            on_start()
+        for _ in range(self.param.iter_size):
+            net._forward(0, last)
+            loss += net._loss() / self.param.iter_size
+            net._backward(last, 0)
+        for _, on_gradients_ready in self._callbacks:
+            on_gradients_ready()
+        self.apply_update()
+        return loss
 
     def _test_all(self) -> None:
         for index in range(len(self.test_nets)):
@@ -200,8 +227,30 @@ def _log_outputs(kind: str, net: Net, outputs: Scores) -> None:
 
 
 class SGDSolver(Solver):
-    """Stochastic gradient descent with momentum."""
+    _TYPE = "SGD"
+
+
+class NesterovSolver(Solver):
+    _TYPE = "Nesterov"
+
+
+class AdaGradSolver(Solver):
+    _TYPE = "AdaGrad"
+
+
+class RMSPropSolver(Solver):
+    _TYPE = "RMSProp"
+
+
+class AdaDeltaSolver(Solver):
+    _TYPE = "AdaDelta"
+
+
+class AdamSolver(Solver):
+    _TYPE = "Adam"
 
 
 def get_solver(solver_file: StrPath) -> Solver:
-    return SGDSolver(solver_file)
+    """A solver of the type that the file names."""
+    settings = SolverSettings.read(solver_file)
+    return next(c for c in Solver.__subclasses__() if settings.param.type == c._TYPE)(settings)

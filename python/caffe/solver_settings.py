@@ -5,10 +5,11 @@ from pathlib import Path
 
 from caffe._core import Error
 from caffe.description import Description
-from caffe.errors import at_place
+from caffe.errors import at_place, suggestion
 from caffe.files import StrPath
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block, read_text
+from caffe.proto.upgrade import SOLVER_TYPES, upgrade_solver
 from caffe.rates import check_policy
 
 
@@ -18,10 +19,14 @@ class SolverSettings:
     origin: Block
 
     @staticmethod
-    def read(path: StrPath) -> "SolverSettings":
+    def read(path: StrPath, solver_type: str | None = None) -> "SolverSettings":
         param = caffe_pb2.SolverParameter()
         settings = SolverSettings(param, read_text(path, param))
         with at_place(path):
+            upgrade_solver(param)
+            if solver_type and param.HasField("type") and param.type != solver_type:
+                raise Error(f"its type is {param.type}, not {solver_type}. Open it with get_solver")
+            param.type = solver_type or param.type
             _check(param)
         return settings
 
@@ -84,10 +89,13 @@ def _state(phase: int, net: Description, stated: Message) -> Message:
 
 
 def _check(param: Message) -> None:
-    if param.type != "SGD" or param.solver_type != param.SGD:
-        raise Error("SGD is the only solver type")
-    if param.snapshot_format != param.BINARYPROTO:
-        raise Error("BINARYPROTO is the only snapshot_format")
+    if param.type not in SOLVER_TYPES:
+        hint = suggestion(param.type, SOLVER_TYPES) or f". The types are {', '.join(SOLVER_TYPES)}"
+        raise Error(f'unknown solver type "{param.type}"{hint}')
+    if param.type in ("AdaGrad", "RMSProp") and param.momentum:
+        raise Error(f"{param.type} takes no momentum")
+    if not 0 <= param.rms_decay < 1 and param.type == "RMSProp":
+        raise Error("rms_decay must be at least 0 and below 1")
     if param.regularization_type not in ("L1", "L2"):
         raise Error(f'regularization_type is "{param.regularization_type}", not "L1" or "L2"')
     if not param.HasField("base_lr"):

@@ -18,6 +18,17 @@ void Blob::reshape(Shape shape, Meaning meaning) {
   }
 }
 
+void require_same_items(const Blob& a, const Blob& b) {
+  require(a.shape().size_or_one(0) == b.shape().size_or_one(0) && a.count() == b.count(),
+          "the bottoms, of shapes ", a.shape(), " and ", b.shape(),
+          ", must have the same items and size");
+}
+
+void require_images(const Shape& shape) {
+  require(shape.axes() == 4 && shape.count(2) > 0,
+          "the bottom must be (items, channels, height, width), not ", shape);
+}
+
 void require_quaternion_channels(const Shape& shape, int axis) {
   const Index channels = shape.size_or_one(axis);
   require(channels % 4 == 0, "the bottom, of shape ", shape, ", has ", channels,

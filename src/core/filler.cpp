@@ -74,6 +74,8 @@ struct BilinearKernel {
 
 #ifndef CAFFE_DEVICE_CODE
 
+#include <algorithm>
+
 #include "caffe/filler.hpp"
 #include "plan/program.hpp"
 
@@ -165,6 +167,12 @@ void Filler::fill(Blob& blob, Random random) const {
   record(recorder, recorder.constant(std::vector{Cursor{random.state, 0}}),
          recorder.use(blob.data()));
   Program(recorder).run();
+}
+
+void fill_or(Blob& blob, const Params& params, std::string_view field, float constant,
+             Random random) {
+  if (params.has(field)) return Filler(params.message(field), blob.shape()).fill(blob, random);
+  std::fill_n(blob.data()->write(), blob.count(), constant);
 }
 
 }  // namespace caffe

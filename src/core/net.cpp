@@ -11,17 +11,19 @@ Blobs Net::select(const std::vector<int>& indices) const {
   return selected;
 }
 
-Executor& Net::executor() {
+Executor& Net::executor(int layers) {
   const auto unchanged = [&](const BlobPtr& blob, const Shape& shape) {
     return blob->shape() == shape;
   };
-  if (!std::ranges::equal(blobs_, planned_shapes_, unchanged)) reshape();
+  layers = lesser(layers, std::ssize(layers_));
+  if (layers > planned_layers_ || !std::ranges::equal(blobs_, planned_shapes_, unchanged))
+    reshape(layers);
   return executor_;
 }
 
-void Net::reshape() {
-  planned_shapes_.clear();
-  for (size_t l = 0; l < layers_.size(); ++l) {
+void Net::reshape(int layers) {
+  planned_layers_ = 0;
+  for (int l = 0; l < layers; ++l) {
     const Blobs top = select(wiring_[l].top);
     at_place(layers_[l]->spec().place,
              [&] { layers_[l]->reshape(select(wiring_[l].bottom), top); });
@@ -33,26 +35,34 @@ void Net::reshape() {
   Index outputs = 0;
   for (const int output : outputs_) outputs += blobs_[output]->count();
   output_sums_ = make_buffer(outputs);
-  executor_.load(build_graph(), layers_);
+  executor_.load(build_graph(layers), layers_);
+  planned_layers_ = layers;
+  planned_shapes_.clear();
   for (const BlobPtr& blob : blobs_) planned_shapes_.push_back(blob->shape());
 }
 
-Graph Net::build_graph() const {
+Graph Net::build_graph(int layers) {
+  // These outlive the graph, which may be rebuilt between a forward and a backward pass.
+  const auto reserve = [&](int layer, int slot, Index floats) {
+    BufferPtr& buffer = private_buffers_[{layer, slot}];
+    if (!buffer || buffer->bytes() < 4 * floats) buffer = make_buffer(floats, true);
+    return buffer;
+  };
   Graph graph;
   std::vector<int> latest(blobs_.size(), -1);
-  for (size_t l = 0; l < layers_.size(); ++l) {
+  for (int l = 0; l < layers; ++l) {
     const Layer& layer = *layers_[l];
     const Wiring& wiring = wiring_[l];
     Node node{layer.name(), layer.spec().place, layer.lower(), {}, {}, wiring.propagates};
     node.runs_backward = wiring.needs_backward;
     if (const Index floats = node.op->operator_traits().workspace) {
-      node.workspace = make_buffer(floats, true);
+      node.workspace = reserve(l, -1, floats);
     }
     for (const int bottom : wiring.bottom) node.bottom.push_back(latest[bottom]);
     for (size_t i = 0; i < wiring.top.size(); ++i) {
       const Blob& blob = *blobs_[wiring.top[i]];
       int& value = latest[wiring.top[i]];
-      if (value >= 0) graph.values[value].saved = make_buffer(blob.count(), true);
+      if (value >= 0) graph.values[value].saved = reserve(l, int(i), blob.count());
       value = int(graph.values.size());
       graph.values.push_back({blob.shape(), blob.data(), blob.diff(), {}, wiring.loss_weights[i]});
       node.top.push_back(value);
@@ -68,8 +78,11 @@ Graph Net::build_graph() const {
 }
 
 void Net::forward(int first, int last) {
+  for (int l = first; l <= last; ++l) {
+    if (layers_[l]->needs_reshape()) planned_layers_ = 0;
+  }
   if (first == 0 && last + 1 == std::ssize(layers_)) return executor().forward();
-  executor().run_range(first, last, false);
+  executor(last + 1).run_range(first, last, false);
 }
 
 void Net::backward(int first, int last) {
@@ -97,12 +110,12 @@ std::vector<float> Net::evaluate(Index passes) {
 }
 
 void Net::clear_gradients() {
-  executor().run({"clear gradients", false, false, 1, [this](const Plan&, Recorder& recorder) {
-                    for (const Learnable& learnable : learnables_) {
-                      recorder.fill(learnable.blob->count(), recorder.use(learnable.blob->diff()),
-                                    0);
-                    }
-                  }});
+  executor(0).run({"clear gradients", false, false, 1, [this](const Plan&, Recorder& recorder) {
+                     for (const Learnable& learnable : learnables_) {
+                       recorder.fill(learnable.blob->count(), recorder.use(learnable.blob->diff()),
+                                     0);
+                     }
+                   }});
 }
 
 void Net::share_weights(int layer, const Layer& owner) {
@@ -114,7 +127,7 @@ void Net::share_weights(int layer, const Layer& owner) {
       const Blob& source = *owner.blobs()[i];
       require(own[i]->shape() == source.shape(), "blob ", i, " has shape ", own[i]->shape(),
               ", but the one to share has shape ", source.shape());
-      if (own[i]->data() != source.data()) planned_shapes_.clear();
+      if (own[i]->data() != source.data()) planned_layers_ = 0;
       own[i]->share_data(source);
     }
   });

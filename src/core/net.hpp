@@ -45,8 +45,9 @@ class Net {
   Faults& faults() { return executor_.faults(); }
   const BackendPtr& backend() const { return options_.backend; }
 
-  // Passes on any change of shape, and returns the executor ready to run.
-  Executor& executor();
+  // Passes on any change of shape, and returns the executor ready to run so many layers. The later
+  // ones may have to wait for shapes that a Python layer has yet to give.
+  Executor& executor(int layers = Arity::kAny);
 
   void forward(int first, int last);
   void backward(int first, int last);
@@ -71,8 +72,8 @@ class Net {
   void register_parameters(const Layer& layer, Wiring& wiring);
   void find_backward_layers();
   Blobs select(const std::vector<int>& indices) const;
-  void reshape();
-  Graph build_graph() const;
+  void reshape(int layers);
+  Graph build_graph(int layers);
 
   struct SharedParameter {
     int learnable;
@@ -88,7 +89,9 @@ class Net {
   std::vector<int> outputs_;
   std::vector<Learnable> learnables_;
   std::map<std::string, SharedParameter> shared_;
-  std::vector<Shape> planned_shapes_;  // of the blobs; empty when the graph is stale
+  std::vector<Shape> planned_shapes_;  // of the blobs
+  int planned_layers_ = 0;
+  std::map<std::pair<int, int>, BufferPtr> private_buffers_;
   BufferPtr output_sums_;
   Executor executor_;
   std::mutex mutex_;

@@ -38,7 +38,7 @@ Net::Net(std::vector<LayerSpec> specs, NetOptions options)
     blobs_[blob]->reveal();
   }
   find_backward_layers();
-  reshape();
+  executor();
 }
 
 void Net::add_layer(LayerSpec spec, std::map<std::string, int>& available) {
@@ -100,12 +100,13 @@ void Net::register_parameters(const Layer& layer, Wiring& wiring) {
   const Params& params = layer.params();
   require(params.size("param") <= std::ssize(layer.blobs()), "there are ", params.size("param"),
           " param blocks for ", layer.blobs().size(), " blobs");
+  const float learns = layer.traits().learns;
   for (int i = 0; i < std::ssize(layer.blobs()); ++i) {
     const BlobPtr& blob = layer.blobs()[i];
     const int next = int(learnables_.size());
     if (i >= params.size("param")) {
       wiring.learnables.push_back(next);
-      learnables_.push_back({blob, 1, 1});
+      learnables_.push_back({blob, learns, learns});
       continue;
     }
     const Params& spec = params.message("param", i);
@@ -114,7 +115,8 @@ void Net::register_parameters(const Layer& layer, Wiring& wiring) {
     const SharedParameter& first = name.empty() ? own : shared_.emplace(name, own).first->second;
     wiring.learnables.push_back(first.learnable);
     if (first.learnable == next) {
-      learnables_.push_back({blob, spec.real("lr_mult"), spec.real("decay_mult")});
+      learnables_.push_back(
+          {blob, learns * spec.real("lr_mult"), learns * spec.real("decay_mult")});
       continue;
     }
     Learnable& owner = learnables_[first.learnable];
@@ -122,7 +124,7 @@ void Net::register_parameters(const Layer& layer, Wiring& wiring) {
                                                       : blob->shape() == owner.blob->shape(),
             "shared parameter \"", name, "\" has shape ", blob->shape(), " here and ",
             owner.blob->shape(), " where it first appears");
-    merge_multiplier("lr_mult", first.spec, spec, owner.lr_mult);
+    if (learns) merge_multiplier("lr_mult", first.spec, spec, owner.lr_mult);
     merge_multiplier("decay_mult", first.spec, spec, owner.decay_mult);
     blob->share_data(*owner.blob);
     blob->share_diff(*owner.blob);

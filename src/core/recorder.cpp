@@ -110,8 +110,18 @@ void* Recorder::placeholder(const BufferPtr& buffer) {
   return reinterpret_cast<void*>(entry->second << kOffsetBits);
 }
 
+const float* Recorder::once(const std::string& key, const std::function<const float*()>& make) {
+  const float*& made = made_[key];
+  return made ? made : made = make();
+}
+
 Accumulator Recorder::accumulator(float* gradient) {
   return {gradient, fresh_gradients_ && started_gradients_.insert(gradient).second};
+}
+
+float* Recorder::started(float* gradient, Index count) {
+  if (accumulator(gradient).overwrite) fill(count, gradient, 0);
+  return gradient;
 }
 
 FaultReporter Recorder::check(Faults::Message message) {
@@ -151,7 +161,7 @@ void Recorder::add_step(const void* functor, Index bytes, const std::type_info& 
 }
 
 GpuLaunch Recorder::map_launch(Index calls, Index row) {
-  const Index team = lesser(Index(std::bit_ceil(UInt64(row))), 32);
+  const Index team = lesser(Index(std::bit_ceil(UInt64(lesser(row, 32)))), 32);
   return {text("map<", team, '>'), ceil_div(calls * team, kGpuBlockThreads)};
 }
 

@@ -59,22 +59,63 @@ struct Decay {
   }
 };
 
+struct Rule {
+  enum Kind { kSgd, kNesterov, kAdaGrad, kRmsProp, kAdaDelta, kAdam };
+  Kind kind;
+  float momentum, second_decay, delta;  // second_decay is momentum2 or rms_decay
+
+  CAFFE_INLINE bool keeps_two() const { return kind == kAdaDelta || kind == kAdam; }
+
+  // Updates the history, and returns the step to subtract. Adam's rate has its correction in it.
+  template <int L>
+  CAFFE_INLINE Pack<L> step(Pack<L> gradient, float rate, Pack<L>& first, Pack<L>& second) const {
+    const auto decayed = [](Pack<L> mean, Pack<L> value, float keep) {
+      return mean * keep + value * (1 - keep);
+    };
+    const Pack<L> square = gradient * gradient, old = first;
+    switch (kind) {
+      case kSgd:
+        return first = old * momentum + gradient * rate;
+      case kNesterov:
+        first = old * momentum + gradient * rate;
+        return first * (1 + momentum) - old * momentum;
+      case kAdaGrad:
+      case kRmsProp:
+        first = kind == kAdaGrad ? old + square : decayed(old, square, second_decay);
+        return gradient / (square_root(first) + delta) * rate;
+      case kAdaDelta:
+        first = decayed(old, square, momentum);
+        gradient = gradient * square_root((second + delta) / (first + delta));
+        second = decayed(second, gradient * gradient, momentum);
+        return gradient * rate;
+      default:
+        first = decayed(old, gradient, momentum);
+        second = decayed(second, square, second_decay);
+        return first / (square_root(second) + delta) * rate;
+    }
+  }
+};
+
 // Leaves the step that it subtracted in the diff, as Caffe does. Sees a blob as rows of channels.
-struct MomentumUpdate {
+struct Update {
   CAFFE_KERNEL;
   const Clock* clock;
   const UInt64* fault;
-  float lr_mult, momentum;
+  Rule rule;
+  float lr_mult;
   Decay decay;
-  Tensor<float> weights, diff, history;
+  Tensor<float> weights, diff, first, second;
 
   template <int L>
   CAFFE_INLINE void at(Index row, Index, Index, Index i) const {
     const Pack<L> old = weights.load<L>(row, 0, i);
     const Pack<L> gradient = diff.load<L>(row, 0, i) * clock->gradient_scale + decay.of(old);
-    const Pack<L> step = history.load<L>(row, 0, i) * momentum + gradient * (clock->rate * lr_mult);
+    Pack<L> a = first.load<L>(row, 0, i),
+            b = rule.keeps_two() ? second.load<L>(row, 0, i) : Pack<L>{};
+    const Pack<L> step = rule.step(gradient, clock->rate * lr_mult, a, b);
     if (*fault) return;  // learn nothing from bad data
-    history.store(row, 0, i, step);
+    first.store(row, 0, i, a);
+    if (rule.keeps_two()) second.store(row, 0, i, b);
     diff.store(row, 0, i, step);
     weights.store(row, 0, i, old - step);
   }
@@ -96,6 +137,14 @@ Index row_length(const Shape& shape) {
   return greater(shape.count(1) >= 256 ? shape.count(1) : shape.count(), 1);
 }
 
+Rule rule_of(const Params& params) {
+  constexpr std::string_view kTypes[] = {"SGD",     "Nesterov", "AdaGrad",
+                                         "RMSProp", "AdaDelta", "Adam"};
+  const auto kind = Rule::Kind(std::ranges::find(kTypes, params.string("type")) - kTypes);
+  return {kind, params.real("momentum"),
+          params.real(kind == Rule::kRmsProp ? "rms_decay" : "momentum2"), params.real("delta")};
+}
+
 }  // namespace
 
 Solver::Solver(std::shared_ptr<Net> net, Params params)
@@ -103,8 +152,10 @@ Solver::Solver(std::shared_ptr<Net> net, Params params)
       params_(std::move(params)),
       schedule_(make_buffer(1 + kMostIterationsPerRun)),
       losses_(make_buffer(kMostIterationsPerRun)) {
-  for (const Learnable& learnable : net_->learnables()) {
-    history_.push_back(std::make_shared<Blob>(learnable.blob->shape()));
+  for (int block = 0; block <= rule_of(params_).keeps_two(); ++block) {
+    for (const Learnable& learnable : net_->learnables()) {
+      history_.push_back(std::make_shared<Blob>(learnable.blob->shape()));
+    }
   }
 }
 
@@ -113,29 +164,45 @@ Routine Solver::routine() {
           [this](const Plan& plan, Recorder& recorder) { record_iteration(plan, recorder); }};
 }
 
-std::vector<float> Solver::run(std::span<const float> rates) {
-  const Index count = std::ssize(rates);
-  require(count <= kMostIterationsPerRun, "too many iterations for one run");
+void Solver::schedule(std::span<const float> rates) {
+  require(std::ssize(rates) <= kMostIterationsPerRun, "too many iterations for one run");
   float* const schedule = schedule_->overwrite();
   schedule[0] = 0;
   std::ranges::copy(rates, schedule + 1);
-  net_->executor().run(routine(), count);
-  iteration += count;
-  return {losses_->read(), losses_->read() + count};
+}
+
+std::vector<float> Solver::run(std::span<const float> rates) {
+  schedule(rates);
+  net_->executor().run(routine(), std::ssize(rates));
+  iteration += std::ssize(rates);
+  return {losses_->read(), losses_->read() + rates.size()};
+}
+
+void Solver::apply_update(float rate) {
+  schedule({&rate, 1});
+  const auto record = [this](const Plan&, Recorder& recorder) {
+    record_update(recorder, record_start(recorder));
+  };
+  net_->executor().run({text("update of ", this), false, false, 1, record});
+  ++iteration;
 }
 
 std::vector<WaveTime> Solver::profile() {
-  std::fill_n(schedule_->overwrite(), 1 + kMostIterationsPerRun, 0.f);
+  schedule(std::vector<float>(kMostIterationsPerRun));
   return net_->executor().profile(routine());
+}
+
+Clock* Solver::record_start(Recorder& recorder) const {
+  Clock* const clock = recorder.scratch<Clock>(1);
+  recorder.begin("solver");
+  recorder.map(1, StartIteration{recorder.use(schedule_), 1.f / float(params_.integer("iter_size")),
+                                 clock, recorder.use(losses_)});
+  return clock;
 }
 
 void Solver::record_iteration(const Plan& plan, Recorder& recorder) const {
   const Index passes = params_.integer("iter_size");
-  Clock* const clock = recorder.scratch<Clock>(1);
-  float* const losses = recorder.use(losses_);
-  recorder.begin("solver");
-  recorder.map(1, StartIteration{recorder.use(schedule_), 1.f / float(passes), clock, losses});
-
+  Clock* const clock = record_start(recorder);
   recorder.start_fresh_gradients();
   for (Index pass = 0; pass < passes; ++pass) {
     plan.record_forward(recorder);
@@ -143,18 +210,10 @@ void Solver::record_iteration(const Plan& plan, Recorder& recorder) const {
     for (const Value& value : plan.graph().values) {
       if (value.loss_weight == 0) continue;
       recorder.sum(value.shape.count(), Load{recorder.use(value.data)},
-                   AddLoss{clock, losses, value.loss_weight / float(passes)});
+                   AddLoss{clock, recorder.use(losses_), value.loss_weight / float(passes)});
     }
     plan.record_backward(recorder);
   }
-
-  recorder.begin("update");
-  for (const Learnable& learnable : net_->learnables()) {
-    float* const diff = recorder.use(learnable.blob->diff());
-    // A parameter that no layer gave a gradient to still decays.
-    if (recorder.accumulator(diff).overwrite) recorder.fill(learnable.blob->count(), diff, 0);
-  }
-  if (params_.real("clip_gradients") >= 0) record_clipping(recorder, clock);
   record_update(recorder, clock);
 }
 
@@ -168,10 +227,19 @@ void Solver::record_clipping(Recorder& recorder, Clock* clock) const {
   recorder.sum(count, Load{squares}, Clip{params_.real("clip_gradients"), clock});
 }
 
-void Solver::record_update(Recorder& recorder, const Clock* clock) const {
+void Solver::record_update(Recorder& recorder, Clock* clock) const {
+  recorder.begin("update");
+  // A parameter that no layer gave a gradient to still decays.
+  for (const Learnable& learnable : net_->learnables()) {
+    recorder.started(recorder.use(learnable.blob->diff()), learnable.blob->count());
+  }
+  if (params_.real("clip_gradients") >= 0) record_clipping(recorder, clock);
+
+  const Rule rule = rule_of(params_);
   const bool l1 = params_.string("regularization_type") == "L1";
   const UInt64* const fault = recorder.use<UInt64>(net_->faults().word());
-  for (size_t i = 0; i < history_.size(); ++i) {
+  const size_t count = net_->learnables().size();
+  for (size_t i = 0; i < count; ++i) {
     const auto& [blob, lr_mult, decay_mult] = net_->learnables()[i];
     if (lr_mult == 0) {
       recorder.fill(blob->count(), recorder.use(blob->diff()), 0);
@@ -183,9 +251,9 @@ void Solver::record_update(Recorder& recorder, const Clock* clock) const {
       return Tensor<float>{recorder.use(buffer), length, length, 1, length};
     };
     recorder.map_channels({blob->count() / length, 1, 1, length}, rows(blob->data()),
-                          MomentumUpdate{clock, fault, lr_mult, params_.real("momentum"),
-                                         Decay{l1 ? decay : 0, l1 ? 0 : decay}, rows(blob->data()),
-                                         rows(blob->diff()), rows(history_[i]->data())});
+                          Update{clock, fault, rule, lr_mult, Decay{l1 ? decay : 0, l1 ? 0 : decay},
+                                 rows(blob->data()), rows(blob->diff()), rows(history_[i]->data()),
+                                 rows(rule.keeps_two() ? history_[count + i]->data() : nullptr)});
   }
 }
 

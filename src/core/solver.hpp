@@ -20,20 +20,25 @@ class Solver {
   // Runs one iteration for each rate, and returns the loss of each.
   std::vector<float> run(std::span<const float> rates);
 
+  // Updates from the gradients that the parameters hold, and counts an iteration.
+  void apply_update(float rate);
+
   // Times each wave of an iteration, and ruins the weights.
   std::vector<WaveTime> profile();
 
   const std::shared_ptr<Net>& net() const { return net_; }
-  // One blob for each learnable.
+  // One blob for each learnable, then a second such block for rules that keep two.
   const Blobs& history() const { return history_; }
 
   Index iteration = 0;
 
  private:
   Routine routine();
+  void schedule(std::span<const float> rates);
+  Clock* record_start(Recorder& recorder) const;
   void record_iteration(const Plan& plan, Recorder& recorder) const;
   void record_clipping(Recorder& recorder, Clock* clock) const;
-  void record_update(Recorder& recorder, const Clock* clock) const;
+  void record_update(Recorder& recorder, Clock* clock) const;
 
   std::shared_ptr<Net> net_;
   Params params_;

@@ -125,11 +125,14 @@ void record_correlation(Recorder& recorder, const Correlation& product, int thre
   const Index channels = elements(algebra, shape.source_channels());
   const Panels panels = panels_for(algebra, window.taps() * channels, shape.target_channels());
 
-  float* const packed = recorder.scratch(shape.groups * panels.size());
-  recorder.add(PackWeightsJob{shape, algebra, panels, product.weights, packed},
-               {kernels().pack_weights, shape.groups * panels.count() * channels,
-                shape.groups * panels.size()},
-               {});
+  const float* const weights = recorder.once(packing_key(product), [&] {
+    float* const packed = recorder.scratch(shape.groups * panels.size());
+    recorder.add(PackWeightsJob{shape, algebra, panels, product.weights, packed},
+                 {kernels().pack_weights, shape.groups * panels.count() * channels,
+                  shape.groups * panels.size()},
+                 {});
+    return packed;
+  });
 
   // Reals are read where they lie. Quaternions are mixed into a channels-last copy.
   const Tables tables =
@@ -151,7 +154,7 @@ void record_correlation(Recorder& recorder, const Correlation& product, int thre
 
   Correlation without_weights = product;
   without_weights.weights = nullptr;
-  recorder.add(CorrelationJob{without_weights, algebra, panels, packed, chunk_items, shares,
+  recorder.add(CorrelationJob{without_weights, algebra, panels, weights, chunk_items, shares,
                               std::ssize(tables.classes), recorder.constant(tables.classes),
                               recorder.constant(tables.targets), recorder.constant(tables.terms)},
                {kernels().correlate, chunks * shares, work_of(shape, algebra)}, {});

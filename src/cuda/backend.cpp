@@ -63,7 +63,8 @@ struct GraphExecutable final : Executable {
 
 class CudaBackend final : public CompilingBackend {
  public:
-  CudaBackend(int ordinal, GpuOptions options) : CompilingBackend(std::move(options)) {
+  CudaBackend(int ordinal, GpuOptions options)
+      : CompilingBackend(std::move(options)), ordinal_(ordinal) {
     int device;
     driver().init(0);
     driver().device(&device, ordinal);
@@ -94,6 +95,8 @@ class CudaBackend final : public CompilingBackend {
   }
 
   void synchronize() override { cu().synchronize(kStream); }
+  void synchronize_all() override { cu().synchronize_context(); }
+  int ordinal() const override { return ordinal_; }
 
   std::unique_ptr<Executable> compile(std::vector<Wave> waves) override {
     std::vector<Launch> launches = generate_launches(waves);
@@ -166,6 +169,7 @@ class CudaBackend final : public CompilingBackend {
     return own(instance, context_, driver().destroy_instance);
   }
 
+  const int ordinal_;
   Handle context_;
   std::mutex mutex_;
   std::map<std::string, std::weak_ptr<void>> loaded_;

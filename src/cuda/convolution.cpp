@@ -51,10 +51,13 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
   const bool mixes = shape.has_whole_quaternions() && shape.target_channels() > 16;
   const PackedWeights layout =
       PackedWeights::of(shape, mixes ? Algebra::kQuaternion : Algebra::kReal);
-  float* const packed = recorder.scratch(layout.count(shape.groups));
-  recorder.map(
-      Extent{shape.groups, layout.columns * layout.channels, window.taps()},
-      PackWeights{shape, layout, product.weights, uses_tf32(options) ? kTf32Rounding : 1, packed});
+  const float* const weights = recorder.once(packing_key(product), [&] {
+    float* const packed = recorder.scratch(layout.count(shape.groups));
+    recorder.map(Extent{shape.groups, layout.columns * layout.channels, window.taps()},
+                 PackWeights{shape, layout, product.weights, uses_tf32(options) ? kTf32Rounding : 1,
+                             packed});
+    return packed;
+  });
 
   // Interleaving items costs some reuse of the cache, and rows to pad the batch with.
   const auto [mean_taps, most_taps] = connected_taps(window);
@@ -71,7 +74,7 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
   const TilingChoice choice = choose_tiling(size, options.target.multiprocessors);
   CorrelationProduct packed_product{product, layout,
                                     interleaves ? 16 * choice.tiling.row_tiles : 1};
-  packed_product.product.weights = packed;
+  packed_product.product.weights = weights;
   record(recorder, packed_product, choice, options);
 }
 

@@ -55,6 +55,7 @@ struct Driver {
   Call<int*, int, int> device_attribute = "cuDeviceGetAttribute";
   Call<std::size_t*, int> device_memory = "cuDeviceTotalMem_v2";
   Call<Handle*, int> retain_context = "cuDevicePrimaryCtxRetain";
+  Call<> synchronize_context = "cuCtxSynchronize";
   Call<Handle> set_context = "cuCtxSetCurrent";
 
   Call<void**, std::size_t> allocate = "cuMemAlloc_v2";

@@ -25,4 +25,35 @@ inline Shape spatial_sizes(const Params& params, const std::string& field, const
   return sizes;
 }
 
+// The window of a ConvolutionParameter, not yet fitted to an input.
+inline Window read_window(const Params& params, int axes) {
+  require(axes <= kSpatialAxes, "at most 3 axes may follow the channels, not ", axes);
+  const Shape kernel = spatial_sizes(params, "kernel_size", "kernel", axes);
+  const Shape stride = spatial_sizes(params, "stride", "stride", axes, 1);
+  const Shape pad = spatial_sizes(params, "pad", "pad", axes, 0);
+  const Shape dilation = spatial_sizes(params, "dilation", "dilation", axes, 1);
+  Window window;
+  for (int a = 0; a < axes; ++a) {
+    window.axes[kSpatialAxes - axes + a] = {0, 0, kernel[a], stride[a], pad[a], dilation[a]};
+  }
+  return window;
+}
+
+// Sets the window's sizes from those of its source side, and returns those of its target side.
+inline Shape fit_window(Window& window, const Shape& source) {
+  Shape target;
+  for (int a = 0; a < source.axes(); ++a) {
+    Axis& axis = window.axes[kSpatialAxes - source.axes() + a];
+    const Index reach = (axis.kernel - 1) * axis.dilation + 1;
+    axis.input =
+        window.transposed ? (source[a] - 1) * axis.stride + reach - 2 * axis.pad : source[a];
+    require(source[a] > 0 && axis.input > 0, "a bottom of size ", source, " leaves no pixels");
+    require(reach <= axis.input + 2 * axis.pad, "the kernel spans ", reach,
+            " pixels, more than the bottom, of size ", source, ", has with its padding");
+    axis.output = (axis.input + 2 * axis.pad - reach) / axis.stride + 1;
+    target.push_back(window.transposed ? axis.input : axis.output);
+  }
+  return target;
+}
+
 }  // namespace caffe

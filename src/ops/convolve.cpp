@@ -77,37 +77,51 @@ struct FoldBiasGradient {
 
 #ifndef CAFFE_DEVICE_CODE
 
+#include "caffe/channelwise.hpp"
 #include "caffe/ops/convolve.hpp"
+#include "ops/depthwise.hpp"
 
 namespace caffe {
 namespace {
 
-void record_parameter_gradients(Recorder& recorder, const WeightGradient& product,
-                                const std::vector<Port>& params) {
-  const bool weights_learn = params[0].wants_gradient;
-  const bool bias_learns = params.size() > 1 && params[1].wants_gradient;
-  if (!weights_learn && !bias_learns) return;
+void correlate(Recorder& recorder, const Correlation& product) {
+  is_depthwise(product.shape) ? correlate_depthwise(recorder, product)
+                              : recorder.backend()->correlate(recorder, product);
+}
+
+// The matrix product gives the bias's gradient too, if `bias` is its output side's.
+void record_weight_gradient(Recorder& recorder, const WeightGradient& product, float* weights,
+                            float* bias) {
   const Convolution& shape = product.shape;
   const auto [layout, partials] = recorder.backend()->weight_gradient(recorder, product);
-  if (weights_learn) {
-    const Index outputs = shape.groups * shape.outputs / (shape.filter.quaternion ? 4 : 1);
-    recorder.map(Extent{outputs, ceil_div(shape.filter.channels, 4), shape.window.taps()},
-                 FoldWeightGradient{shape, layout, partials, recorder.accumulator(params[0].diff)},
-                 ceil_div(layout.parts, 4), 8 * layout.parts);
-  }
-  if (bias_learns) {
-    recorder.map(
-        Extent{1, shape.groups, shape.outputs},
-        FoldBiasGradient{layout, shape.outputs, partials, recorder.accumulator(params[1].diff)},
-        ceil_div(layout.parts, 4));
-  }
+  const Index outputs = shape.groups * shape.outputs / (shape.filter.quaternion ? 4 : 1);
+  recorder.map(Extent{outputs, ceil_div(shape.filter.channels, 4), shape.window.taps()},
+               FoldWeightGradient{shape, layout, partials, recorder.accumulator(weights)},
+               ceil_div(layout.parts, 4), 8 * layout.parts);
+  if (!bias) return;
+  recorder.map(Extent{1, shape.groups, shape.outputs},
+               FoldBiasGradient{layout, shape.outputs, partials, recorder.accumulator(bias)},
+               ceil_div(layout.parts, 4));
 }
 
 }  // namespace
 
+std::string packing_key(const Correlation& product) {
+  const Convolution& shape = product.shape;
+  const Filter& filter = shape.filter;
+  return text(
+      product.weights,
+      Shape{shape.window.transposed, shape.groups, shape.inputs, shape.outputs, shape.window.taps(),
+            filter.quaternion, filter.output_stride, filter.channel_stride, filter.first_channel});
+}
+
+Convolve dense(Index rows, Index inputs, Index outputs) {
+  return {{rows, 1, inputs, outputs, {}, {false, inputs, inputs, 1}}, true};
+}
+
 OperatorTraits Convolve::operator_traits() const {
   const bool quads_are_quaternions =
-      shape.groups == 1 || (shape.inputs % 4 == 0 && shape.outputs % 4 == 0);
+      shape.groups == 1 || is_depthwise(shape) || (shape.inputs % 4 == 0 && shape.outputs % 4 == 0);
   return {.any_layout = channels_on_axis_1,
           .absorbs_rectifiers = channels_on_axis_1 && quads_are_quaternions};
 }
@@ -116,24 +130,36 @@ void Convolve::forward(Recorder& recorder, const Ports& ports) const {
   if (shape.items == 0) return;
   const float* const bias = ports.param.size() > 1 ? ports.param[1].data : nullptr;
   for (size_t i = 0; i < ports.bottom.size(); ++i) {
-    recorder.backend()->correlate(
-        recorder, {shape, ports.bottom[i].read_data(input()), ports.param[0].data, bias,
-                   ports.top[i].write_data(output())});
+    correlate(recorder, {shape, ports.bottom[i].read_data(input()), ports.param[0].data, bias,
+                         ports.top[i].write_data(output())});
   }
 }
 
 void Convolve::backward(Recorder& recorder, const Ports& ports) const {
   if (shape.items == 0) return;
-  Convolution transposed = shape;
-  transposed.window.transposed = true;
+  const Port& weights = ports.param[0];
+  Convolution reversed = shape;
+  reversed.window.transposed = !shape.window.transposed;
   for (size_t i = 0; i < ports.bottom.size(); ++i) {
     const Port& bottom = ports.bottom[i];
-    const Input gradient = ports.top[i].read_diff(output());
+    const Input data = bottom.read_data(input()), gradient = ports.top[i].read_diff(output());
     if (bottom.wants_gradient) {
-      recorder.backend()->correlate(recorder, {transposed, gradient, ports.param[0].data, nullptr,
-                                               bottom.write_diff(input())});
+      correlate(recorder, {reversed, gradient, weights.data, nullptr, bottom.write_diff(input())});
     }
-    record_parameter_gradients(recorder, {shape, bottom.read_data(input()), gradient}, ports.param);
+
+    float* bias =
+        ports.param.size() > 1 && ports.param[1].wants_gradient ? ports.param[1].diff : nullptr;
+    if (bias && (!weights.wants_gradient || shape.window.transposed || is_depthwise(shape))) {
+      sum_channels(recorder, shape.items, output(), 1, Elements{gradient},
+                   AddToGradient{recorder.accumulator(bias)});
+      bias = nullptr;
+    }
+    if (!weights.wants_gradient) continue;
+    const WeightGradient product = shape.window.transposed
+                                       ? WeightGradient{reversed, gradient, data}
+                                       : WeightGradient{shape, data, gradient};
+    is_depthwise(shape) ? depthwise_weight_gradient(recorder, product, weights.diff)
+                        : record_weight_gradient(recorder, product, weights.diff, bias);
   }
 }
 

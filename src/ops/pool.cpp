@@ -1,3 +1,4 @@
+#include "caffe/device/random.hpp"
 #include "caffe/device/tensor.hpp"
 #include "caffe/device/window.hpp"
 
@@ -115,6 +116,41 @@ struct MaxPool {
   }
 };
 
+// Without a cursor, gives the mean of the draw instead. The values must not be negative.
+struct StochasticPool {
+  CAFFE_KERNEL;
+  PoolWindow window;
+  const Cursor* cursor;
+  Input from;
+  Output to;
+  Tensor<float> winners;
+
+  template <int L>
+  CAFFE_INLINE void at(Index n, Index y, Index x, Index c) const {
+    Pack<L> total{}, squares{}, chosen{}, winner = Pack<L>::all(-1);
+    window.each_input(y, x, [&](Index i, Index j) {
+      const Pack<L> value = from.load<L>(n, window.input(i, j), c);
+      total = total + value;
+      squares = squares + value * value;
+    });
+    if (cursor) {
+      const Random random =
+          Random{cursor->seed}.fork(cursor->passes).fork(n).fork(window.output(y, x));
+      Pack<L> left = total;
+      CAFFE_UNROLL
+      for (int lane = 0; lane < L; ++lane) left.lanes[lane] *= random.uniform(c + lane);
+      window.each_input(y, x, [&](Index i, Index j) {
+        const Pack<L> value = from.load<L>(n, window.input(i, j), c);
+        chosen = where_negative(left, chosen, value);
+        winner = where_negative(left, winner, Pack<L>::all(float(window.input(i, j))));
+        left = left - value;
+      });
+    }
+    to.store(n, window.output(y, x), c, cursor ? chosen : squares / (total + 1.17549435e-38f));
+    winners.store(n, window.output(y, x), c, winner);
+  }
+};
+
 struct MaxPoolGradient {
   CAFFE_KERNEL;
   PoolWindow window;
@@ -139,6 +175,7 @@ struct MaxPoolGradient {
 
 #include <utility>
 
+#include "caffe/error.hpp"
 #include "caffe/ops/pool.hpp"
 
 namespace caffe {
@@ -167,6 +204,23 @@ void record_average(Recorder& recorder, Sites sites, AveragePool pool) {
 
 }  // namespace
 
+Pool::Pool(Method method, const Shape& input, const Shape& kernel, const Shape& stride,
+           const Shape& pad, bool round_up)
+    : method(method), planes(input.count(0, 2)) {
+  // The position of each winner is kept as a float.
+  require(method == Method::kAverage || input.count(2) <= 1 << 24,
+          "this pooling takes images of up to 2^24 pixels");
+  for (int a = 0; a < 2; ++a) {
+    require(pad[a] < kernel[a], "pad must be less than the kernel size");
+    const Index room = input[2 + a] + 2 * pad[a] - kernel[a] + (round_up ? stride[a] - 1 : 0);
+    require(room >= 0, "a window of ", kernel, " does not fit the bottom, of shape ", input);
+    // With any padding, Caffe drops a last window that starts in it.
+    const Index last = room / stride[a];
+    const bool dropped = pad != Shape{0, 0} && last * stride[a] >= input[2 + a] + pad[a];
+    (a == 0 ? rows : columns) = {input[2 + a], last + !dropped, kernel[a], stride[a], pad[a]};
+  }
+}
+
 OperatorTraits Pool::operator_traits() const {
   return {.any_layout = true,
           .absorbs_rectifiers = true,
@@ -180,6 +234,11 @@ void Pool::forward(Recorder& recorder, const Ports& ports) const {
   if (method == Method::kAverage) {
     record_average(recorder, sites,
                    {{rows, columns}, AxisWeights::of(rows), AxisWeights::of(columns), from, to});
+  } else if (method == Method::kRandomDraw || method == Method::kExpectedDraw) {
+    Cursor* const place = recorder.use<Cursor>(cursor);
+    recorder.map_channels(sites, to.tensor,
+                          StochasticPool{{rows, columns}, place, from, to, winners(ports)});
+    if (place) recorder.map(1, AdvanceCursor{place});
   } else {
     const bool by_norm = method == Method::kLargestQuaternion;
     recorder.map_channels(sites, to.tensor,

@@ -1,44 +1,28 @@
-#include "caffe/device/tensor.hpp"
-
-namespace caffe {
-
-// The output's own rectifier or gate does the work.
-struct Transfer {
-  CAFFE_KERNEL;
-  Index width;
-  Input from;
-  Output to;
-
-  template <int L>
-  CAFFE_INLINE void at(Index n, Index y, Index x, Index c) const {
-    to.store(n, y * width + x, c, from.load<L>(n, y * width + x, c));
-  }
-};
-
-}  // namespace caffe
-
-#ifndef CAFFE_DEVICE_CODE
-
 #include "caffe/ops/rectify.hpp"
 
+#include "caffe/channelwise.hpp"
+
 namespace caffe {
+namespace {
+
+// The output's own rectifier or gate does the work.
+void transfer(Recorder& recorder, const Port& port, Input from, Output to) {
+  map_pixels(recorder, port.shape.size_or_one(0), port.geometry(), to.tensor,
+             Affine{from, nullptr, nullptr, nullptr, to});
+}
+
+}  // namespace
 
 void Rectify::forward(Recorder& recorder, const Ports& ports) const {
-  const Sites sites = ports.top[0].sites();
-  const Output to{ports.top[0].write_data().tensor, rectifier};
-  recorder.map_channels(sites, to.tensor, Transfer{sites.width, ports.bottom[0].read_data(), to});
+  const Port& top = ports.top[0];
+  transfer(recorder, top, ports.bottom[0].read_data(), {top.write_data().tensor, rectifier});
 }
 
 void Rectify::backward(Recorder& recorder, const Ports& ports) const {
   const Port &bottom = ports.bottom[0], &top = ports.top[0];
   if (!bottom.wants_gradient) return;
-  const Output to{bottom.write_diff().tensor,
-                  rectifier,
-                  {},
-                  (rectifier.output_shows_gate() ? top : bottom).read_data()};
-  recorder.map_channels(top.sites(), to.tensor, Transfer{top.sites().width, top.read_diff(), to});
+  const Input gating = (rectifier.output_shows_gate() ? top : bottom).read_data();
+  transfer(recorder, top, top.read_diff(), {bottom.write_diff().tensor, rectifier, {}, gating});
 }
 
 }  // namespace caffe
-
-#endif

@@ -1,6 +1,7 @@
 #include "plan/executor.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace caffe {
 
@@ -38,7 +39,10 @@ Journal::Sources Executor::sources() const {
       add(result.visible, visible, value.diff);
     }
   }
-  for (const LayerPtr& layer : layers_) add(result.inputs, inputs, layer->cursor());
+  for (const LayerPtr& layer : layers_) {
+    add(result.inputs, inputs, layer->cursor());
+    for (const BufferPtr& buffer : layer->state()) add(result.inputs, inputs, buffer);
+  }
   return result;
 }
 
@@ -64,14 +68,14 @@ void Executor::run(const Routine& routine, Index times) {
 }
 
 void Executor::run_range(int first, int last, bool backward) {
-  if (optimise_) {
-    std::vector<BufferPtr> all;
-    for (const Value& value : graph_.values) all.insert(all.end(), {value.data, value.diff});
-    optimise_ = false;
-    plan_.reset();
-    reveal(all);
-    journal_.clear();
+  std::vector<BufferPtr> hidden;
+  for (const Value& value : graph_.values) {
+    if (value.data->hidden() || value.diff->hidden())
+      hidden.insert(hidden.end(), {value.data, value.diff});
   }
+  if (std::exchange(optimise_, false)) plan_.reset();
+  reveal(hidden);
+  journal_.clear();
   const auto record = [=](const Plan& plan, Recorder& recorder) {
     const Graph& graph = plan.graph();
     for (int i = first; backward && i >= last; --i) graph.record_backward(recorder, graph.nodes[i]);

@@ -9,10 +9,12 @@
 namespace caffe {
 namespace {
 
-// The passes leave alone convolutions with several bottoms or an unusual channel axis.
+// The passes leave alone deconvolutions, several bottoms and an unusual channel axis.
 const Convolve* plain_convolution(const Node* node) {
   const Convolve* const op = node ? node->as<Convolve>() : nullptr;
-  return op && op->channels_on_axis_1 && node->bottom.size() == 1 ? op : nullptr;
+  return op && op->channels_on_axis_1 && !op->shape.window.transposed && node->bottom.size() == 1
+             ? op
+             : nullptr;
 }
 
 // Makes `consumer` read the bottom of `skipped`.

@@ -13,20 +13,30 @@ void share_copies(Graph& graph) {
 }
 
 void choose_layouts(Graph& graph) {
-  BufferSet fixed;
+  std::unordered_map<const Buffer*, std::vector<const Buffer*>> tied;
+  std::vector<const Buffer*> fixed;
   for (const Node& node : graph.nodes) {
-    const bool any_layout = node.op->operator_traits().any_layout;
+    const OperatorTraits traits = node.op->operator_traits();
+    const Buffer* first = nullptr;
     for (const std::vector<int>* side : {&node.bottom, &node.top}) {
       for (const int index : *side) {
         const Value& value = graph.values[index];
         for (const Buffer* buffer : {value.data.get(), value.diff.get()}) {
-          const bool movable = any_layout && buffer->hidden() && value.shape.count(2) > 1;
-          (movable ? graph.channels_last : fixed).insert(buffer);
+          graph.channels_last.insert(buffer);
+          const bool flexible = traits.any_layout || traits.same_layout;
+          if (!flexible || !buffer->hidden() || value.shape.count(2) == 1) fixed.push_back(buffer);
+          if (!first) first = buffer;
+          if (traits.same_layout) tied[first].push_back(buffer), tied[buffer].push_back(first);
         }
       }
     }
   }
-  for (const Buffer* buffer : fixed) graph.channels_last.erase(buffer);
+  while (!fixed.empty()) {
+    const Buffer* const buffer = fixed.back();
+    fixed.pop_back();
+    if (!graph.channels_last.erase(buffer)) continue;
+    fixed.insert(fixed.end(), tied[buffer].begin(), tied[buffer].end());
+  }
 }
 
 }  // namespace caffe

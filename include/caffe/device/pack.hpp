@@ -173,11 +173,20 @@ CAFFE_INLINE Pack<L> load_top_bytes(const unsigned char* from) {
 CAFFE_PACK_OPERATOR(+)
 CAFFE_PACK_OPERATOR(-)
 CAFFE_PACK_OPERATOR(*)
+CAFFE_PACK_OPERATOR(/)
 
 #undef CAFFE_PACK_OPERATOR
 #undef CAFFE_LANEWISE
 
 using Quad = Pack<4>;
+
+template <int L>
+CAFFE_INLINE Pack<L> square_root(Pack<L> p) {
+  alignas(16) float values[L];
+  p.store(values);
+  for (int i = 0; i < L; ++i) values[i] = sqrtf(values[i]);
+  return Pack<L>::load(values);
+}
 
 // Calls visit<Width>(channel) across the channels: L at a time, then by quads.
 template <int L, class Visit>

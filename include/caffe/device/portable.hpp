@@ -10,6 +10,12 @@
 #include <math.h>
 #define CAFFE_INLINE inline __attribute__((always_inline))
 #define CAFFE_UNROLL _Pragma("GCC unroll 16")
+#if defined(__GLIBC__) && defined(__x86_64__) && !defined(__clang__)
+// glibc has vector versions of these, which it declares only under -ffast-math.
+extern "C" __attribute__((simd("notinbranch"))) float expf(float) noexcept;
+extern "C" __attribute__((simd("notinbranch"))) float logf(float) noexcept;
+extern "C" __attribute__((simd("notinbranch"))) float powf(float, float) noexcept;
+#endif
 #endif
 
 // Goes in every functor: tells NVRTC which file defines it.

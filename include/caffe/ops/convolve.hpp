@@ -8,6 +8,7 @@ namespace caffe {
 // and, optionally, the bias.
 class Convolve : public Operator {
  public:
+  // With shape.window.transposed this is a deconvolution: the bottom is the shape's output side.
   Convolve(const Convolution& shape, bool channels_on_axis_1)
       : shape(shape), channels_on_axis_1(channels_on_axis_1) {}
 
@@ -15,11 +16,18 @@ class Convolve : public Operator {
   void forward(Recorder& recorder, const Ports& ports) const override;
   void backward(Recorder& recorder, const Ports& ports) const override;
 
-  Port::Geometry input() const { return {shape.groups * shape.inputs, shape.window.sources()}; }
-  Port::Geometry output() const { return {shape.groups * shape.outputs, shape.window.targets()}; }
+  Port::Geometry input() const {
+    return {shape.groups * shape.source_channels(), shape.window.sources()};
+  }
+  Port::Geometry output() const {
+    return {shape.groups * shape.target_channels(), shape.window.targets()};
+  }
 
   Convolution shape;
   bool channels_on_axis_1;
 };
+
+// A real matrix of weights, shaped (outputs, inputs), applied to each of some rows.
+Convolve dense(Index rows, Index inputs, Index outputs);
 
 }  // namespace caffe

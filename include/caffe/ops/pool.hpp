@@ -8,10 +8,14 @@ namespace caffe {
 // Pooling over height and width. A second top, if any, gets the pixel index of each maximum.
 class Pool : public Operator {
  public:
-  enum class Method { kAverage, kMax, kLargestQuaternion };
+  // A draw picks an element with a chance in proportion to its value.
+  enum class Method { kAverage, kMax, kLargestQuaternion, kRandomDraw, kExpectedDraw };
 
   Pool(Method method, Axis rows, Axis columns, Index planes)
       : method(method), rows(rows), columns(columns), planes(planes) {}
+  // Fits the windows to an input by Caffe's rules.
+  Pool(Method method, const Shape& input, const Shape& kernel, const Shape& stride,
+       const Shape& pad, bool round_up);
 
   OperatorTraits operator_traits() const override;
   void forward(Recorder& recorder, const Ports& ports) const override;
@@ -19,7 +23,8 @@ class Pool : public Operator {
 
   Method method;
   Axis rows, columns;
-  Index planes;  // items x channels
+  Index planes;           // items x channels
+  BufferPtr cursor = {};  // for kRandomDraw
 };
 
 }  // namespace caffe

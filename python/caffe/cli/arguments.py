@@ -7,11 +7,13 @@ from typing import Any, NoReturn
 
 import caffe
 from caffe._core import Error
-from caffe.cli import evaluate, prepare, train
+from caffe.cli import converters, describe, evaluate, plot, prepare, train
 from caffe.cli.devices import query_devices
 from caffe.data.catalogue import DATA_SETS
 from caffe.errors import suggestion
 
+_SWITCHES = ("gray", "shuffle", "check_size", "encoded")
+_UPGRADES = ("upgrade_net_proto_text", "upgrade_net_proto_binary", "upgrade_solver_proto_text")
 _EFFECTS = ("stop", "snapshot", "none")
 
 # Caffe accepts each of these with each of its verbs.
@@ -22,12 +24,78 @@ _CAFFE_FLAGS: dict[str, dict[str, Any]] = {
     "snapshot": {"metavar": "FILE", "help": "a solverstate to resume from"},
     "gpu": {"metavar": "ID", "help": "the GPU to use"},
     "iterations": {"type": int, "default": 50, "help": "how many batches to run (default: 50)"},
-    "phase": {"choices": ("TRAIN", "TEST"), "type": str.upper, "help": "default: TRAIN"},
+    "phase": {"choices": ("TRAIN", "TEST"), "type": str.upper, "help": "the net's phase"},
     "level": {"type": int, "help": "the net's level"},
     "stage": {"default": "", "metavar": "STAGES", "help": "the net's stages, separated by commas"},
     "sigint_effect": {"choices": _EFFECTS, "default": "stop", "help": "default: stop"},
     "sighup_effect": {"choices": _EFFECTS, "default": "snapshot", "help": "default: snapshot"},
+    "plugin": {"action": "append", "default": [], "metavar": "FILE", "help": "a C++ layer to load"},
 }
+
+# The flags of gflags and glog that scripts pass. Logs always go to standard error.
+_IGNORED = ("--logtostderr", "--alsologtostderr", "--colorlogtostderr")
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("1", "0", "true", "false", "t", "f", "yes", "no", "y", "n"):
+        raise argparse.ArgumentTypeError(f'"{text}" is neither true nor false')
+    return text.lower()[0] in "1ty"
+
+
+def _add_converters(verb: Callable[..., argparse.ArgumentParser]) -> None:
+    backend: dict[str, Any] = {"type": str.lower, "choices": ("lmdb", "leveldb")}
+    convert = verb("convert_imageset", converters.convert_imageset)
+    convert.add_argument("root", help="the folder that the list's file names start from")
+    convert.add_argument("list", help="a file name and a label on each line")
+    convert.add_argument("database", type=Path)
+    convert.add_argument("--backend", default="lmdb", **backend)
+    for name in _SWITCHES:
+        convert.add_argument(f"--{name}", type=_switch, default=False, metavar="[BOOL]")
+    convert.add_argument("--resize_height", type=int, default=0)
+    convert.add_argument("--resize_width", type=int, default=0)
+    convert.add_argument("--encode_type", default="", help="such as png or jpg")
+
+    extract = verb("extract_features", converters.extract_features)
+    for name in ("weights", "model", "blobs", "databases"):
+        extract.add_argument(name)
+    extract.add_argument("batches", type=int)
+    extract.add_argument("backend", **backend)
+    extract.add_argument("mode", nargs="?", choices=("CPU", "GPU"), default="CPU")
+    extract.add_argument("device_id", nargs="?", type=int, default=0)
+
+    mean = verb("compute_image_mean", converters.compute_image_mean)
+    mean.add_argument("database")
+    mean.add_argument("output", nargs="?")
+    mean.add_argument("--backend", help="accepted, but the folder shows its kind", **backend)
+    upgrades = [verb(name, getattr(converters, name)) for name in _UPGRADES]
+    for command in upgrades:
+        command.add_argument("input")
+        command.add_argument("output")
+    for command in (mean, *upgrades):
+        command.add_argument("--force", action="store_true", help="replace an output that differs")
+
+
+def _add_reports(verb: Callable[..., argparse.ArgumentParser]) -> None:
+    verb("summary", describe.summary, "model phase level stage plugin")
+    draw = verb("draw", describe.draw)
+    draw.add_argument("model")
+    draw.add_argument("picture", help="such as net.png, net.svg or net.dot")
+    draw.add_argument("--rankdir", choices=("LR", "TB", "BT", "RL"), default="LR")
+    draw.add_argument("--phase", choices=("TRAIN", "TEST", "ALL"), type=str.upper)
+    draw.add_argument("--display_lrm", action="store_true", help="show each lr_mult")
+    curves = verb("plot", plot.plot)
+    curves.add_argument("logs", nargs="+", type=Path, metavar="LOG")
+    curves.add_argument("--out", type=Path, help="the picture (default: LOG.png)")
+    curves.add_argument("--csv", type=Path, help="the table (default: beside the picture)")
+
+
+def _normalised(word: str) -> str:
+    """A gflags spelling as argparse needs it."""
+    if word[:1] == "-" and word[1:3].isalpha() and len(word) > 2:
+        word = f"-{word}"
+    for name in _SWITCHES:
+        word = {f"--{name}": f"--{name}=true", f"--no{name}": f"--{name}=false"}.get(word, word)
+    return word
 
 
 class _Parser(argparse.ArgumentParser):
@@ -75,21 +143,23 @@ def _parser() -> tuple[_Parser, list[str]]:
         verb(
             "train",
             train.train,
-            "solver weights snapshot gpu level stage sigint_effect sighup_effect",
+            "solver weights snapshot gpu level stage sigint_effect sighup_effect plugin",
         ),
-        verb("test", evaluate.test, "model weights iterations gpu level stage"),
-        verb("time", evaluate.benchmark, "model iterations phase gpu level stage"),
+        verb("test", evaluate.test, "model weights iterations gpu level stage plugin"),
+        verb("time", evaluate.benchmark, "model iterations phase gpu level stage plugin"),
     ):
         command.add_argument(
             "--cpu", action="store_true", help="use the CPU even if there is a GPU"
         )
     verb("device_query", query_devices, "gpu")
+    _add_reports(verb)
+    _add_converters(verb)
     return parser, list(verbs.choices)
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser, verbs = _parser()
-    words = [f"-{w}" if w[:1] == "-" and w[1:3].isalpha() and len(w) > 2 else w for w in arguments]
+    words = [w for w in map(_normalised, arguments) if w.partition("=")[0] not in _IGNORED]
     valued = {f"--{flag}" for flag in _CAFFE_FLAGS}
     for index, word in enumerate(words):
         if not word.startswith("-") and (index == 0 or words[index - 1] not in valued):

@@ -4,6 +4,7 @@ import argparse
 
 from caffe import _core, device
 from caffe._core import Error
+from caffe.compatibility import ONE_GPU
 from caffe.logs import log
 from caffe.proto import Message, caffe_pb2
 
@@ -35,8 +36,10 @@ def choose_device(options: argparse.Namespace, solver: Message = None) -> str:
     has_mode, usual = solver.HasField("solver_mode"), solver.device_id
     if options.gpu is not None:
         ordinals = _ordinals(options.gpu)
-        if options.cpu or len(ordinals) > 1:
-            raise Error("a net runs on one device: give --cpu, or --gpu with a single number")
+        if len(ordinals) > 1:
+            raise Error(f"{ONE_GPU}: give --gpu a single number")
+        if options.cpu:
+            raise Error("give --cpu or --gpu, not both")
         return _use_gpu(ordinals[0])
     if options.cpu or (has_mode and solver.solver_mode == solver.CPU):
         return _use_cpu()

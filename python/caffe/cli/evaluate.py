@@ -39,8 +39,8 @@ def test(options: argparse.Namespace) -> None:
     weights = net.blob_loss_weights
     log.info("Loss: %g", sum(weights[name] * values.sum() for name, values in means.items()))
     for name, mean in means.items():
-        for value in mean:
-            log.info("%s", describe_output(name, value, weights[name]))
+        for element in mean.tolist():
+            log.info("%s", describe_output(name, element, weights[name]))
 
 
 def _milliseconds(action: Callable[[], None], iterations: int) -> float:
@@ -54,15 +54,15 @@ def _milliseconds(action: Callable[[], None], iterations: int) -> float:
 def benchmark(options: argparse.Namespace) -> None:
     """Time a model's forward and backward passes."""
     net = _open_net(options, TEST if options.phase == "TEST" else TRAIN)
-    core, count, last = net._core, options.iterations, len(net.layers) - 1
+    count, last = options.iterations, len(net.layers) - 1
     log.info("*** Benchmark begins ***")
     log.info("Testing for %d iterations.", count)
-    forward = _milliseconds(partial(core.forward, 0, last), count)
-    backward = _milliseconds(partial(core.backward, last, 0), count)
+    forward = _milliseconds(partial(net._forward, 0, last), count)
+    backward = _milliseconds(partial(net._backward, last, 0), count)
 
     log.info("Average time per layer, each run alone and unfused: ")
     for i, name in enumerate(net._layer_names):
-        for label, run in (("forward", core.forward), ("backward", core.backward)):
+        for label, run in (("forward", net._forward), ("backward", net._backward)):
             log.info("%10s\t%s: %g ms.", name, label, _milliseconds(partial(run, i, i), count))
     log.info("Average Forward pass: %g ms.", forward)
     log.info("Average Backward pass: %g ms.", backward)

@@ -2,12 +2,12 @@
 
 import argparse
 import shlex
-import tempfile
-from pathlib import Path
 
 from caffe import models
 from caffe._core import Error
 from caffe.data import catalogue, named
+from caffe.data.databases import require_new, write_database
+from caffe.proto.arrays import array_to_datum
 
 
 def new(options: argparse.Namespace) -> None:
@@ -29,19 +29,16 @@ def data(options: argparse.Namespace) -> None:
     """Download or import a data set."""
     name, splits = options.name, catalogue.find(options.name).sizes
     for split in splits if options.lmdb else ():
-        if (options.lmdb / split).exists():
-            raise Error(f"{options.lmdb / split} already exists")
+        require_new(options.lmdb / split)
     if options.source:
         named.install(name, options.source)
     for split in splits:
         images, labels = named.load(name, split)
         print(f'{len(images)} images in {named.folder_of(name)}: source: "dataset:{name}/{split}"')
-        if not options.lmdb:
-            continue
-        from caffe.data.databases import write_lmdb
-
-        options.lmdb.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=options.lmdb) as scratch:
-            write_lmdb(Path(scratch, split), images, labels)
-            Path(scratch, split).rename(options.lmdb / split)
-        print(f"Wrote the LMDB {options.lmdb / split}")
+        if options.lmdb:
+            # The keys of Caffe's CIFAR-10 and MNIST converters.
+            key = b"%05d" if images.shape[1] == 3 else b"%08d"
+            records = (array_to_datum(x, int(y)) for x, y in zip(images, labels, strict=True))
+            entries = ((key % i, datum.SerializeToString()) for i, datum in enumerate(records))
+            write_database(options.lmdb / split, entries)
+            print(f"Wrote the LMDB {options.lmdb / split}")

@@ -69,7 +69,7 @@ class ProgressDisplay(Monitor):
         ending = f"{self._solver.iter} iterations after {time.perf_counter() - self._start:.1f} s."
         self._console.print(f"{'Finished' if finished else 'Stopped at'} {ending}", style="bold")
         if self._state_file and finished:
-            self._console.print(f"Weights: {self._state_file.with_suffix('.caffemodel')}")
+            self._console.print(f"Weights: {self._weights_file}")
         elif self._state_file:
             flags = ["--solver", str(self._solver_file), "--snapshot", str(self._state_file)]
             self._console.print(f"To go on: caffe train {shlex.join(flags)}")
@@ -107,5 +107,5 @@ class ProgressDisplay(Monitor):
             f"iteration {solver.iter:>{len(str(solver.param.max_iter))}}  test{which} {results}"
         )
 
-    def saved(self, solver: Solver, state_file: Path) -> None:
-        self._state_file = state_file
+    def saved(self, solver: Solver, weights_file: Path, state_file: Path) -> None:
+        self._weights_file, self._state_file = weights_file, state_file

@@ -1,105 +1,128 @@
-"""LMDBs of Datum records, as Caffe's tools write them."""
+"""LMDB and LevelDB databases, read by position in key order."""
 
-import re
+import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import lmdb
-import numpy as np
-from google.protobuf.message import DecodeError
-from numpy.typing import NDArray
+from caffe._core import Error
 
-from caffe._core import ColourOrder, Error
-from caffe.errors import at_place
-from caffe.io import array_to_datum, datum_to_array
-from caffe.proto import caffe_pb2
+Entries = Iterable[tuple[bytes, bytes]]
 
 
-class LmdbReader:
-    """Reads records by their position in key order."""
+def _plyvel() -> Any:
+    try:
+        import plyvel
+    except ImportError:
+        raise Error(
+            'LevelDB needs an extra: run pip install ".[leveldb]" in the qcaffe folder'
+        ) from None
+    return plyvel
 
-    # A process may have each database open only once.
-    _environments: "weakref.WeakValueDictionary[Path, Any]" = weakref.WeakValueDictionary()
-    _opening = threading.Lock()
+
+class Database:
+    keys: list[bytes]
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
+
+    def value(self, index: int) -> bytes:
+        raise NotImplementedError
+
+    def describe(self, index: int) -> str:
+        return f'{self.path}, record "{self.keys[index].decode(errors="replace")}"'
+
+
+class _Lmdb(Database):
+    def __init__(self, path: Path) -> None:
+        import lmdb
+
+        super().__init__(path)
         try:
-            self._environment = self._open(path.resolve())
-            with self._environment.begin() as transaction:
-                self._keys: list[bytes] = list(transaction.cursor().iternext(values=False))
+            self._environment = environment = lmdb.open(str(path), readonly=True, lock=False)
+            # Reading past the end of a mapped file would kill the process.
+            needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+            if (path / "data.mdb").stat().st_size < needed:
+                raise Error(f"the LMDB {path} is cut short")
+            with environment.begin() as transaction:
+                self.keys = list(transaction.cursor().iternext(values=False))
         except lmdb.Error as error:
             raise Error(f"cannot read the LMDB {path}: {error}") from None
-        if not self._keys:
-            raise Error(f"the LMDB {path} has no records")
-        self.count = len(self._keys)
+
+    def value(self, index: int) -> bytes:
         with self._environment.begin() as transaction:
-            first, _ = self._record(transaction, 0)
-        self.shape, self.dtype = first.shape, first.dtype
+            return bytes(transaction.get(self.keys[index], b""))
 
-    @classmethod
-    def _open(cls, path: Path) -> Any:
-        with cls._opening:
-            environment = cls._environments.get(path)
-            if environment is None:
-                environment = lmdb.open(str(path), readonly=True, lock=False)
-                cls._environments[path] = environment
-        # Reading past the end of a mapped file would kill the process.
-        needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
-        if (path / "data.mdb").stat().st_size < needed:
-            raise Error(f"the LMDB {path} is cut short")
-        return environment
 
-    @property
-    def colour(self) -> ColourOrder:
-        """Raw records do not say, but the keys show which tool wrote them."""
-        if re.match(rb"\d{8}_.*\.\w+$", self._keys[0]):
-            return ColourOrder.BGR  # convert_imageset
-        if re.fullmatch(rb"\d{5}", self._keys[0]) and self.shape == (3, 32, 32):
-            return ColourOrder.RGB  # CIFAR-10
-        return ColourOrder.UNKNOWN
-
-    def _record(self, transaction: Any, index: int) -> tuple[NDArray[Any], int]:
+class _LevelDb(Database):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
         try:
-            datum = caffe_pb2.Datum.FromString(transaction.get(self._keys[index]))
-            if datum.encoded:
-                raise Error("encoded images are not supported")
-            if not datum.data and not datum.float_data:
-                raise Error("it holds no image")
-            return datum_to_array(datum), datum.label
-        except (Error, DecodeError, lmdb.Error) as error:
-            raise Error(f"{self._place(index)}: {error}") from None
+            self._database = _plyvel().DB(str(path))
+            self.keys = list(self._database.iterator(include_value=False))
+        except _plyvel().Error as error:
+            raise Error(f"cannot read the LevelDB {path}: {error}") from None
 
-    def _place(self, index: int) -> str:
-        return f'{self._path}, record "{self._keys[index].decode(errors="replace")}"'
-
-    def read(self, indices: Sequence[int]) -> tuple[NDArray[Any], NDArray[np.float32]]:
-        images = np.empty((len(indices), *self.shape), self.dtype)
-        labels = np.empty(len(indices), np.float32)
-        with self._environment.begin() as transaction:
-            for slot, index in enumerate(indices):
-                image, labels[slot] = self._record(transaction, index)
-                if (image.shape, image.dtype) != (self.shape, self.dtype):
-                    raise Error(
-                        f"{self._place(index)} is {image.shape} of {image.dtype}, but the first "
-                        f"record is {self.shape} of {self.dtype}"
-                    )
-                images[slot] = image
-        return images, labels
+    def value(self, index: int) -> bytes:
+        return bytes(self._database.get(self.keys[index]))
 
 
-def write_lmdb(path: Path, images: NDArray[Any], labels: NDArray[Any]) -> None:
-    """Write a new database, with the keys that Caffe's MNIST and CIFAR-10 converters use."""
-    digits = max(5 if images.shape[1] == 3 else 8, len(str(len(images))))
-    size = 2 * images.nbytes + 8192 * len(images) + (1 << 20)
-    with at_place(f"cannot write {path}"):
-        try:
-            with lmdb.open(str(path), map_size=size) as database, database.begin(write=True) as txn:
-                for index, (image, label) in enumerate(zip(images, labels, strict=True)):
-                    record = array_to_datum(image, int(label)).SerializeToString()
-                    txn.put(b"%0*d" % (digits, index), record, append=True)
-        except lmdb.Error as error:
-            raise Error(str(error)) from None
+# A process may have each database open only once.
+_open: "weakref.WeakValueDictionary[Path, Database]" = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+def open_database(source: str) -> Database:
+    """The folder's files show which kind it is, whatever `backend` says."""
+    path = Path(source)
+    if not source or not path.exists():
+        raise Error(f"source {path.absolute()} does not exist" if source else "source is missing")
+    is_lmdb = (path / "data.mdb").is_file()
+    if not is_lmdb and not (path / "CURRENT").is_file():
+        raise Error(f"source {path} is neither an LMDB nor a LevelDB folder")
+    with _opening:
+        database = _open.get(path.resolve()) or (_Lmdb if is_lmdb else _LevelDb)(path)
+        _open[path.resolve()] = database
+    if not database.keys:
+        raise Error(f"{path} has no records")
+    return database
+
+
+def _write_lmdb(path: Path, entries: Entries) -> None:
+    import lmdb
+
+    remaining = iter(entries)
+    try:
+        with lmdb.open(str(path), map_size=1 << 20, sync=False) as database:
+            while batch := list(islice(remaining, 256)):
+                used = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
+                needed = used + 4 * sum(len(value) + 4096 for _, value in batch) + (1 << 20)
+                database.set_mapsize(max(needed, database.info()["map_size"]))
+                with database.begin(write=True) as transaction:
+                    transaction.cursor().putmulti(batch)
+            database.sync(True)
+    except lmdb.Error as error:
+        raise Error(f"cannot write the LMDB: {error}") from None
+
+
+def _write_leveldb(path: Path, entries: Entries) -> None:
+    with _plyvel().DB(str(path), create_if_missing=True) as database:
+        for key, value in entries:
+            database.put(key, value)
+
+
+def require_new(path: Path) -> None:
+    if path.exists():
+        raise Error(f"{path} already exists")
+
+
+def write_database(path: Path, entries: Entries, backend: str = "lmdb") -> None:
+    """Write a new database, which appears whole or not at all."""
+    require_new(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        (_write_lmdb if backend == "lmdb" else _write_leveldb)(Path(scratch, "new"), entries)
+        Path(scratch, "new").rename(path)

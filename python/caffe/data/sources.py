@@ -1,10 +1,12 @@
-"""Opens what a Data layer names: its records and its mean image."""
+"""Opens the files that a layer names: records, a mean image or an infogain matrix."""
 
+import contextlib
 import math
 import os
 import threading
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,11 @@ from numpy.typing import NDArray
 from caffe import _core
 from caffe._core import ColourOrder, Error
 from caffe.data import named
+from caffe.data.prefetch import Prefetcher
+from caffe.data.readers import DatabaseReader, ImageListReader, Reader
 from caffe.errors import at_place
-from caffe.io import blobproto_to_array
 from caffe.proto import Message, caffe_pb2
+from caffe.proto.arrays import blobproto_to_array
 from caffe.proto.files import read_binary
 
 NAMED_PREFIX = "dataset:"
@@ -24,66 +28,150 @@ NAMED_PREFIX = "dataset:"
 # A larger source is read as it is needed.
 MOST_RESIDENT_BYTES = 1 << 30
 
-# Nets on one device share one copy of each source.
-_open: "weakref.WeakValueDictionary[object, _core.Records]" = weakref.WeakValueDictionary()
+# A record's index, and 32 random bits for each of its crop's two offsets.
+Picks = Sequence[tuple[int, int]]
+Batch = tuple[NDArray[Any], NDArray[np.float32]]
+
+# Nets on one device share one copy of each resident source.
+_resident: "weakref.WeakValueDictionary[object, _core.Records]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
+
+
+class _UnequalShapesError(Error):
+    pass
+
+
+class _Batches:
+    """Stacks a reader's records, cropping them first if asked to."""
+
+    def __init__(self, reader: Reader, crop: int = 0, at_random: bool = False) -> None:
+        self._reader, self._crop, self._at_random = reader, crop, at_random
+        first = self._record((0, 0))[0]
+        self.shape, self.dtype = first.shape, first.dtype
+
+    def _record(self, pick: tuple[int, int]) -> tuple[NDArray[Any], int]:
+        (index, bits), crop = pick, self._crop
+        image, label = self._reader.read(index)
+        if not crop:
+            return image, label
+        rooms = [size - crop for size in image.shape[1:]]
+        if min(rooms) < 0:
+            raise Error(f"{self._reader.describe(index)} is {image.shape}, smaller than crop_size")
+        y, x = (
+            draw * (room + 1) >> 32 if self._at_random else room // 2
+            for draw, room in zip(divmod(bits, 1 << 32), rooms, strict=True)
+        )
+        return image[:, y : y + crop, x : x + crop].copy(), label
+
+    def read(self, picks: Picks, any_shape: bool = False) -> Batch:
+        if self._reader.decodes:
+            with ThreadPoolExecutor(_core.cpu_threads()) as pool:
+                records = list(pool.map(self._record, picks))
+        else:
+            records = list(map(self._record, picks))
+        for (index, _), (image, _) in zip(picks, records, strict=True):
+            if image.dtype != self.dtype or (image.shape != self.shape and not any_shape):
+                raise _UnequalShapesError(
+                    f"{self._reader.describe(index)} is {image.shape} of {image.dtype}, but the "
+                    f"first record is {self.shape} of {self.dtype}. Resize or crop the images"
+                )
+        stacked = np.array([image for image, _ in records], order="C")
+        return stacked, np.array([label for _, label in records], np.float32)
+
+    def records(self, any_shape: bool = False) -> _core.Records:
+        ahead = Prefetcher[Picks, Batch](lambda picks: self.read(picks, any_shape))
+        reader = self._reader
+        records = _core.Records(
+            reader.count, self.shape, self.dtype != np.uint8, reader.colour, ahead.get
+        )
+        if any_shape:
+            records.shape_of = lambda index: reader.read(index)[0].shape
+        return records
 
 
 def _named_records(source: str) -> _core.Records:
     name, _, split = source.removeprefix(NAMED_PREFIX).partition("/")
     images, labels = named.load(name, split)
 
-    def read(indices: Sequence[int]) -> tuple[NDArray[Any], NDArray[np.float32]]:
-        return images[indices], labels[indices].astype(np.float32)
+    def read(picks: Picks, _: Picks) -> Batch:
+        run = slice(picks[0][0], picks[-1][0] + 1)
+        return np.ascontiguousarray(images[run]), labels[run].astype(np.float32)
 
     records = _core.Records(len(images), images.shape[1:], False, ColourOrder.RGB, read)
     records.make_resident()
     return records
 
 
-def _database_records(source: str) -> _core.Records:
-    from caffe.data.databases import LmdbReader
-
-    reader = LmdbReader(Path(source))
-    floats = reader.dtype != np.uint8
-    records = _core.Records(reader.count, reader.shape, floats, reader.colour, reader.read)
-    if reader.count * math.prod(reader.shape) * reader.dtype.itemsize <= MOST_RESIDENT_BYTES:
-        records.make_resident()
-    return records
+def _decoded_colour(layer: Message) -> bool | None:
+    transform = layer.transform_param
+    forces_colour = transform.force_color or layer.data_param.force_encoded_color
+    if forces_colour and transform.force_gray:
+        raise Error("give force_color or force_gray, not both")
+    return True if forces_colour else False if transform.force_gray else None
 
 
-def _version(source: str) -> object:
-    """Something that changes when a source does."""
+def _file_records(layer: Message, training: bool) -> tuple[_core.Records, bool]:
+    """The records, and whether they are resident."""
+    reader: Reader
+    if layer.type == "ImageData":
+        reader, batch = ImageListReader(layer.image_data_param), layer.image_data_param.batch_size
+    else:
+        reader = DatabaseReader(layer.data_param.source, _decoded_colour(layer))
+        batch = layer.data_param.batch_size
+    transform = layer.transform_param
+    crops = transform.crop_size and not transform.mean_file and not transform.pad
+    whole = _Batches(reader)
+    if reader.count * math.prod(whole.shape) * whole.dtype.itemsize <= MOST_RESIDENT_BYTES:
+        with contextlib.suppress(*[_UnequalShapesError] if crops or batch == 1 else []):
+            records = whole.records()
+            records.make_resident()
+            return records, True
+    if crops:
+        return _Batches(reader, transform.crop_size, training).records(), False
+    return whole.records(any_shape=batch == 1), False
+
+
+def _identity(layer: Message) -> object:
+    """Something that changes when the records do, or None if there is no cheap way to tell."""
+    source = layer.data_param.source
     if source.startswith(NAMED_PREFIX):
         return source, os.environ.get("CAFFE_DATA_DIR")
-    path = Path(source)
-    if not source or not path.exists():
-        raise Error(f"source {path.absolute()} does not exist" if source else "source is missing")
-    if not (path / "data.mdb").is_file():
-        raise Error(f"source {path} is not an LMDB, which is a folder with a data.mdb in it")
-    status = (path / "data.mdb").stat()
-    return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns
+    if layer.type != "Data" or not (file := Path(source, "data.mdb")).is_file():
+        return None
+    status = file.stat()
+    return file.resolve(), status.st_ino, status.st_mtime_ns, _decoded_colour(layer)
 
 
-def attach_source(spec: _core.LayerSpec, layer: Message, backend: _core.Backend) -> None:
-    if layer.type != "Data":
-        return
-    for field in ("scale", "mean_file", "crop_size", "mirror"):
-        if layer.data_param.HasField(field):
-            raise Error(f"{field} belongs in transform_param, not data_param")
-    source = layer.data_param.source
-    key = (_version(source), backend if backend.is_gpu else None)
+def _records(layer: Message, training: bool, backend: _core.Backend) -> _core.Records:
+    source, identity = layer.data_param.source, _identity(layer)
+    key = (identity, backend if backend.is_gpu else None)
     with _opening:
-        records = _open.get(key)
-        if records is None:
-            opener = _named_records if source.startswith(NAMED_PREFIX) else _database_records
-            records = _open[key] = opener(source)
-    spec.records = records
+        if (records := _resident.get(key)) is not None:
+            return records
+        if source.startswith(NAMED_PREFIX):
+            records, resident = _named_records(source), True
+        else:
+            records, resident = _file_records(layer, training)
+        if resident and identity:
+            _resident[key] = records
+        return records
 
+
+def _read_array(path: str) -> NDArray[np.float32]:
+    stored = read_binary(path, caffe_pb2.BlobProto())
+    with at_place(path):
+        return blobproto_to_array(stored)
+
+
+def attach_files(spec: _core.LayerSpec, layer: Message, phase: int, backend: _core.Backend) -> None:
+    if layer.type == "InfogainLoss" and len(layer.bottom) < 3 and layer.infogain_loss_param.source:
+        spec.file_values = _read_array(layer.infogain_loss_param.source).ravel().tolist()
+    if layer.type not in ("Data", "ImageData"):
+        return
+    training = (layer.phase if layer.HasField("phase") else phase) == caffe_pb2.TRAIN
+    spec.records = records = _records(layer, training, backend)
     if mean_file := layer.transform_param.mean_file:
-        stored = read_binary(mean_file, caffe_pb2.BlobProto())
-        with at_place(mean_file):
-            mean, shape = blobproto_to_array(stored), tuple(records.shape)
-            if mean.shape not in (shape, (1, *shape)):
-                raise Error(f"the mean is {mean.shape}, but the images are {shape}")
-        spec.mean_image = mean.ravel().tolist()
+        mean, shape = _read_array(mean_file), tuple(records.shape)
+        if mean.shape not in (shape, (1, *shape)):
+            raise Error(f"the mean in {mean_file} is {mean.shape}, but the images are {shape}")
+        spec.file_values = mean.ravel().tolist()

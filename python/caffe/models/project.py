@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from caffe._core import Error
-from caffe.files import StrPath, read_bytes, replacing
+from caffe.files import StrPath, check_replaceable, write_new
 from caffe.proto import Message
 from caffe.proto.files import to_text
 
@@ -21,10 +20,8 @@ class Project:
     def write(self, folder: StrPath, overwrite: bool = False) -> Path:
         """Write the files and return the solver's path. Other content is replaced only if asked."""
         contents = {Path(folder, name): text.encode() for name, text in self.files().items()}
+        for path, content in () if overwrite else contents.items():
+            check_replaceable(path, content)
         for path, content in contents.items():
-            if not overwrite and path.exists() and read_bytes(path) != content:
-                raise Error(f"{path} exists and differs. Choose another folder, or add --force")
-        for path, content in contents.items():
-            with replacing(path) as file:
-                file.write(content)
+            write_new(path, content, overwrite=True)
         return Path(folder, "solver.prototxt")

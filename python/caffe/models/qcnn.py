@@ -112,9 +112,9 @@ def _add_classifier(net: NetSpec, model: Model, filler: dict[str, str]) -> Top:
         add(last, model.head, num_output=CLASSES, weight_filler=filler)
         return top
     add(last, "QFC", num_output=math.ceil(CLASSES / 4), weight_filler=filler)
-    net.scores, net.unused = layers.Slice(top, slice_point=CLASSES, ntop=2)
-    net.silence = layers.Silence(net.unused, ntop=0)
-    top = net.scores
+    parts: tuple[Top, Top] = layers.Slice(top, slice_point=CLASSES, ntop=2)
+    top, unused = parts
+    net.scores, net.unused, net.silence = top, unused, layers.Silence(unused, ntop=0)
     return top
 
 

@@ -66,7 +66,7 @@ def _explain(error: text_format.ParseError, file: str) -> str:
     return f"{file}:{error.GetLine()}: {cause}" if error.GetLine() else f"{file}: {cause}"
 
 
-def read_text(path: StrPath, message: Message) -> Block:
+def read_text(path: StrPath, message: Message, allow_unknown_field: bool = False) -> Block:
     """Parse a prototxt into `message`."""
     try:
         text = read_bytes(path).decode("utf-8-sig")
@@ -74,7 +74,7 @@ def read_text(path: StrPath, message: Message) -> Block:
         raise Error(f"{path} is not a prototxt: it is not UTF-8 text") from None
     outline = _outline(text, str(path))
     try:
-        text_format.Parse(text, message)
+        text_format.Parse(text, message, allow_unknown_field=allow_unknown_field)
     except text_format.ParseError as error:
         raise Error(_explain(error, str(path))) from None
     return outline

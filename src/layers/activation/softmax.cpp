@@ -34,8 +34,7 @@ class SoftmaxLayer : public Layer {
   }
 
   void forward(Recorder& recorder, const Ports& ports) const override {
-    recorder.map(axis_.positions, Probabilities{axis_, ports.bottom[0].data, ports.top[0].data},
-                 axis_.classes, 16 * axis_.classes);
+    map_positions(recorder, axis_, Probabilities{axis_, ports.bottom[0].data, ports.top[0].data});
   }
 
   void backward(Recorder& recorder, const Ports& ports) const override {

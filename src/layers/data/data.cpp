@@ -1,17 +1,27 @@
 #include "caffe/layer.hpp"
 
+#ifndef CAFFE_DEVICE_CODE
+#include <utility>
+#endif
+
 namespace caffe {
 
 // Which record stands at each position of the endless sequence that batches are cut from.
 struct RecordOrder {
   Int64 count;
   bool shuffle;
+  Index skip_below;  // the sequence starts at a random position below this
 
   CAFFE_INLINE Int64 at(Int64 position, UInt64 seed) const {
+    if (skip_below > 0) position += Random{seed}.below(skip_below, 2);
     const Int64 epoch = position / count, index = position - epoch * count;
     return shuffle ? Random{seed}.fork(0).fork(epoch).permute(index, count) : index;
   }
 };
+
+CAFFE_INLINE Random transform_draws(UInt64 seed, Int64 position) {
+  return Random{seed}.fork(1).fork(position);
+}
 
 // Records in memory: all of them, or those of the positions from *first_position on.
 struct StoredRecords {
@@ -51,7 +61,7 @@ struct AssembleBatch {
     const Index record = records.first_position ? position - *records.first_position
                                                 : order.at(position, cursor->seed);
     if (labels && part == 0 && team.rank == 0) labels[item] = records.labels[record];
-    const Random random = Random{cursor->seed}.fork(1).fork(position);
+    const Random random = transform_draws(cursor->seed, position);
     const Index top = crop_offset(records.height, transform.height, random, 0);
     const Index left = crop_offset(records.width, transform.width, random, 1);
     const bool flip = transform.mirror && random.below(2, 2);
@@ -89,39 +99,49 @@ class DataLayer : public Layer {
   OperatorTraits operator_traits() const override { return {.any_layout = true}; }
 
   void setup(const Blobs&, const Blobs&) override {
-    const Params& data = params().message("data_param");
-    batch_ = data.integer("batch_size");
+    const Params& own = params().message(is_list() ? "image_data_param" : "data_param");
+    batch_ = own.integer("batch_size");
     require(batch_ > 0, "batch_size is missing or zero");
-    order_ = {source().count, data.flag("shuffle")};
-    read_transform(params().message("transform_param"));
+    order_ = {source().count, own.flag("shuffle"), is_list() ? own.integer("rand_skip") : 0};
     create_cursor();
+    shape_ = source().shape;
     pixels_ = source().pixels;
     labels_ = source().labels;
   }
 
+  bool needs_reshape() override {
+    if (!source().shape_of) return false;
+    const Cursor now = *cursor()->read<Cursor>();
+    const Shape next = source().shape_of(order_.at(now.passes, now.seed));
+    return std::exchange(shape_, next) != next;
+  }
+
   void reshape(const Blobs&, const Blobs& top) override {
-    top[0]->reshape({batch_, source().shape[0], transform_.height, transform_.width},
+    read_transform(params().message("transform_param"));
+    top[0]->reshape({batch_, shape_[0], transform_.height, transform_.width},
                     {.colour = source().colour});
     if (top.size() > 1) top[1]->reshape({batch_});
-    if (pixels_) return;
-    window_batches_ =
-        greater(kWindowBytes / (batch_ * source().record_bytes()), spec().passes_at_once);
-    pixels_ = std::make_shared<Buffer>(window_batches_ * batch_ * source().record_bytes());
+    if (source().pixels) return;
+    const Index batch_bytes = batch_ * source().bytes_of(shape_);
+    const Index fitting =
+        lesser(kWindowBytes / batch_bytes, lesser(kWindowRecords, source().count) / batch_);
+    window_batches_ = source().shape_of ? 1 : greater(fitting, spec().passes_at_once);
+    if (pixels_ && pixels_->bytes() >= window_batches_ * batch_bytes) return;
+    pixels_ = std::make_shared<Buffer>(window_batches_ * batch_bytes);
     labels_ = make_buffer(window_batches_ * batch_);
     window_start_ = make_buffer<Int64>(1);
+    window_ = kNoWindow;
   }
 
   // A source that is not resident is read a window of batches at a time.
   Index prepare(Index least) override {
-    if (!window_start_) return Layer::prepare(least);
+    if (source().pixels) return Layer::prepare(least);
     const Cursor now = *cursor()->read<Cursor>();
     if (now.seed != window_.seed || now.passes < window_.passes ||
         now.passes + least > window_.passes + window_batches_) {
-      std::vector<Index> indices(window_batches_ * batch_);
-      for (size_t i = 0; i < indices.size(); ++i)
-        indices[i] = order_.at(now.passes * batch_ + i, now.seed);
       window_ = kNoWindow;  // in case the read fails
-      source().read(indices, pixels_->overwrite<void>(), labels_->overwrite());
+      const Cursor next{now.seed, now.passes + window_batches_ / least * least};
+      source().read(picks(now), picks(next), pixels_->overwrite<void>(), labels_->overwrite());
       *window_start_->overwrite<Int64>() = now.passes * batch_;
       window_ = now;
     }
@@ -129,7 +149,7 @@ class DataLayer : public Layer {
   }
 
   void forward(Recorder& recorder, const Ports& ports) const override {
-    const Shape& shape = source().shape;
+    const Shape& shape = shape_;
     const StoredRecords records{recorder.use<void>(pixels_),
                                 recorder.use(labels_),
                                 recorder.use<Int64>(window_start_),
@@ -151,18 +171,33 @@ class DataLayer : public Layer {
   }
 
  private:
-  static constexpr Index kWindowBytes = 32 << 20;
+  static constexpr Index kWindowBytes = 32 << 20, kWindowRecords = 4096;
   static constexpr Cursor kNoWindow{0, Int64(1) << 62};
 
   const Records& source() const { return *spec().records; }
 
+  virtual bool is_list() const { return false; }
+
+  Records::Picks picks(Cursor start) const {
+    Records::Picks result;
+    for (Int64 i = start.passes * batch_; i < (start.passes + window_batches_) * batch_; ++i) {
+      // The same bits from which AssembleBatch would take the crop's offsets.
+      const Random random = transform_draws(start.seed, i);
+      result.emplace_back(order_.at(i, start.seed),
+                          random.fork(0).state >> 32 << 32 | random.fork(1).state >> 32);
+    }
+    return result;
+  }
+
   void read_transform(const Params& own) {
-    const Shape& shape = source().shape;
+    const Shape& shape = shape_;
     const Index crop = own.integer("crop_size"), pad = own.integer("pad");
     require(crop <= lesser(shape[1], shape[2]) + 2 * pad, "crop_size ", crop,
             " is larger than the images, of shape ", shape);
-    std::vector<float> mean = spec().mean_image;
+    std::vector<float> mean = spec().file_values;
     const int values = own.size("mean_value");
+    require(mean.empty() || std::ssize(mean) == shape.count(),
+            "the mean does not fit an image of shape ", shape);
     require(mean.empty() || values == 0, "give mean_file or mean_value, not both");
     require(values <= 1 || values == shape[0], "there are ", values, " mean_value entries for ",
             shape[0], " channels");
@@ -175,6 +210,7 @@ class DataLayer : public Layer {
                   own.flag("mirror"),     own.real("scale"),      layout};
   }
 
+  Shape shape_;  // of a record
   Index batch_ = 0, window_batches_ = 0;
   RecordOrder order_{};
   Transform transform_{};
@@ -182,7 +218,12 @@ class DataLayer : public Layer {
   Cursor window_ = kNoWindow;
 };
 
+class ImageDataLayer : public DataLayer {
+  bool is_list() const override { return true; }
+};
+
 REGISTER_LAYER_CLASS(Data);
+REGISTER_LAYER_CLASS(ImageData);
 
 #endif
 

@@ -81,6 +81,16 @@ struct Labels {
   CAFFE_INLINE float operator()(Index position) const { return !is_ignored(position); }
 };
 
+struct CheckLabels {
+  CAFFE_KERNEL;
+  Labels labels;
+  FaultReporter fault;
+  CAFFE_INLINE void operator()(Index position) const { labels.checked(position, fault); }
+};
+
+// Caffe takes the logarithm of no smaller probability, except in SoftmaxWithLoss.
+inline constexpr float kLogFloor = 1e-20f;
+
 // What a total over positions is divided by: a count made on the device, or else a constant.
 struct Divisor {
   const float* counted;
@@ -110,6 +120,12 @@ inline ClassAxis labelled_class_axis(const Blobs& bottom, Index index) {
   return axis;
 }
 
+// Gives each position a team that takes its softmax.
+template <class F>
+void map_positions(Recorder& recorder, ClassAxis axis, const F& functor) {
+  recorder.map(axis.positions, functor, axis.classes, 16 * axis.classes);
+}
+
 // `params` is the message with the layer's ignore_label.
 inline Labels labels_of(const Port& port, ClassAxis axis, const Params& params) {
   return {port.data, axis.classes, params.has("ignore_label"),
@@ -129,6 +145,40 @@ inline Divisor count_labels(Recorder& recorder, ClassAxis axis, const Labels& la
   recorder.sum(axis.positions, labels, StoreScaled{count});
   return {count, 0};
 }
+
+// `loss` is a LossParameter.
+inline Divisor loss_divisor(Recorder& recorder, const Params& loss, std::string mode,
+                            ClassAxis axis, const Labels& labels) {
+  if (loss.has("normalize")) mode = loss.flag("normalize") ? "VALID" : "BATCH_SIZE";
+  if (loss.has("normalization")) mode = loss.string("normalization");
+  if (mode == "VALID") return count_labels(recorder, axis, labels);
+  const Index items = axis.positions / greater(axis.inner, 1);
+  return {nullptr, float(mode == "FULL" ? axis.positions : mode == "BATCH_SIZE" ? items : 1)};
+}
+
+// A loss of class scores and labels, with one scalar top.
+class LabelledLossLayer : public Layer {
+ public:
+  LayerTraits traits() const override {
+    return {.bottoms = {2, 2}, .loss = true, .differentiable_bottoms = 1};
+  }
+
+  void reshape(const Blobs& bottom, const Blobs& top) override {
+    const Shape& scores = bottom[0]->shape();
+    axis_ = {scores.size_or_one(0), scores.count(1), 1};
+    require(bottom[1]->count() == axis_.positions, "scores of shape ", scores, " need ",
+            axis_.positions, " labels, but the labels have shape ", bottom[1]->shape());
+    top[0]->reshape({});
+  }
+
+ protected:
+  Labels labels(const Ports& ports) const {
+    return {ports.bottom[1].data, axis_.classes, false, 0};
+  }
+  float per_item() const { return 1 / float(greater(axis_.positions, 1)); }
+
+  ClassAxis axis_{};
+};
 
 #endif
 

@@ -23,10 +23,8 @@ class EuclideanLossLayer : public Layer {
   LayerTraits traits() const override { return {.bottoms = {2, 2}, .loss = true}; }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {
-    const Shape &a = bottom[0]->shape(), &b = bottom[1]->shape();
-    require(a.size_or_one(0) == b.size_or_one(0) && a.count() == b.count(),
-            "the bottoms, of shapes ", a, " and ", b, ", must have the same items and size");
-    per_item_ = 1 / float(greater(a.size_or_one(0), 1));
+    require_same_items(*bottom[0], *bottom[1]);
+    per_item_ = 1 / float(greater(bottom[0]->shape().size_or_one(0), 1));
     top[0]->reshape({});
   }
 

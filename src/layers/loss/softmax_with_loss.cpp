@@ -59,36 +59,28 @@ class SoftmaxWithLossLayer : public Layer {
     const float* const scores = ports.bottom[0].data;
     const Labels labels = labels_of(ports.bottom[1], axis_, loss());
     float* const losses = recorder.scratch(axis_.positions);
-    map(recorder, CrossEntropy{axis_, scores, labels, check_labels(recorder, axis_), losses});
+    map_positions(recorder, axis_,
+                  CrossEntropy{axis_, scores, labels, check_labels(recorder, axis_), losses});
     recorder.sum(axis_.positions, Load{losses},
                  StoreMean{divisor(recorder, labels), ports.top[0].data});
-    if (ports.top.size() > 1) map(recorder, Probabilities{axis_, scores, ports.top[1].data});
+    if (ports.top.size() > 1)
+      map_positions(recorder, axis_, Probabilities{axis_, scores, ports.top[1].data});
   }
 
   void backward(Recorder& recorder, const Ports& ports) const override {
     const Port& scores = ports.bottom[0];
     if (!scores.wants_gradient) return;
     const Labels labels = labels_of(ports.bottom[1], axis_, loss());
-    map(recorder, CrossEntropyGradient{axis_, scores.data, labels, divisor(recorder, labels),
+    map_positions(recorder, axis_,
+                  CrossEntropyGradient{axis_, scores.data, labels, divisor(recorder, labels),
                                        ports.top[0].diff, scores.diff});
   }
 
  private:
   const Params& loss() const { return params().message("loss_param"); }
 
-  template <class F>
-  void map(Recorder& recorder, const F& functor) const {
-    recorder.map(axis_.positions, functor, axis_.classes, 16 * axis_.classes);
-  }
-
   Divisor divisor(Recorder& recorder, const Labels& labels) const {
-    std::string mode = loss().string("normalization");
-    if (loss().has("normalize") && !loss().has("normalization")) {
-      mode = loss().flag("normalize") ? "VALID" : "BATCH_SIZE";
-    }
-    if (mode == "VALID") return count_labels(recorder, axis_, labels);
-    const Index items = axis_.positions / greater(axis_.inner, 1);
-    return {nullptr, float(mode == "FULL" ? axis_.positions : mode == "BATCH_SIZE" ? items : 1)};
+    return loss_divisor(recorder, loss(), "VALID", axis_, labels);
   }
 
   ClassAxis axis_{};

@@ -7,6 +7,8 @@ class SilenceLayer : public Layer {
  public:
   LayerTraits traits() const override { return {{1, Arity::kAny}, {0, 0}}; }
 
+  OperatorTraits operator_traits() const override { return {.any_layout = true}; }
+
   void reshape(const Blobs&, const Blobs&) override {}
 
   void backward(Recorder& recorder, const Ports& ports) const override {

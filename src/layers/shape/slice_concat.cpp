@@ -4,6 +4,9 @@ namespace caffe {
 
 // Slice and Concat move the same runs of floats between a whole and its pieces.
 class PiecewiseLayer : public Layer {
+ public:
+  OperatorTraits operator_traits() const override { return {.same_layout = axis_ <= 1}; }
+
  protected:
   enum Direction { kToPieces, kToWhole };
 
@@ -22,10 +25,12 @@ class PiecewiseLayer : public Layer {
 
   void move(Recorder& recorder, const Port& whole, const std::vector<Port>& pieces,
             float* Port::* side, Direction direction, bool only_wanted = false) const {
-    const Index rows = whole.shape.count(0, axis_), stride = whole.shape.count(axis_);
+    const Index pixels = whole.data_channels_last && axis_ == 1 ? whole.shape.count(2) : 1;
+    const Index rows = whole.shape.count(0, axis_) * pixels,
+                stride = whole.shape.count(axis_) / pixels;
     float* place = whole.*side;
     for (const Port& piece : pieces) {
-      const Index length = piece.shape.count(axis_);
+      const Index length = piece.shape.count(axis_) / pixels;
       if (!only_wanted || piece.wants_gradient) {
         recorder.copy_rows(rows, length,
                            direction == kToPieces ? CopyRows{place, stride, piece.*side, length}

@@ -5,7 +5,9 @@ namespace caffe {
 class SplitLayer : public Layer {
  public:
   LayerTraits traits() const override { return {.tops = {1, Arity::kAny}}; }
-  OperatorTraits operator_traits() const override { return {.copies_data = true}; }
+  OperatorTraits operator_traits() const override {
+    return {.same_layout = true, .copies_data = true};
+  }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {
     for (const BlobPtr& blob : top) blob->reshape_like(*bottom[0]);

@@ -13,50 +13,41 @@ class ConvolutionLayer : public ProductLayer {
     const Shape& input = bottom[0]->shape();
     axis_ = input.axis(conv.integer("axis"));
     const int spatial = input.axes() - axis_ - 1;
-    require(spatial <= kSpatialAxes, "at most 3 axes may follow the channels, but the bottom is ",
-            input);
     check_bottoms(bottom);
 
-    const Shape kernel = spatial_sizes(conv, "kernel_size", "kernel", spatial);
-    const Shape stride = spatial_sizes(conv, "stride", "stride", spatial, 1);
-    const Shape pad = spatial_sizes(conv, "pad", "pad", spatial, 0);
-    const Shape dilation = spatial_sizes(conv, "dilation", "dilation", spatial, 1);
-    for (int a = 0; a < spatial; ++a) {
-      shape_.window.axes[kSpatialAxes - spatial + a] = {0,         0,      kernel[a],
-                                                        stride[a], pad[a], dilation[a]};
-    }
+    shape_.window = read_window(conv, spatial);
+    shape_.window.transposed = is_transposed();
+    Shape kernel;
+    for (int a = kSpatialAxes - spatial; a < kSpatialAxes; ++a)
+      kernel.push_back(shape_.window.axes[a].kernel);
 
     const Index groups = conv.integer("group"), outputs = num_output(conv);
     const Index width = is_quaternion() ? 4 : 1, inputs = input[axis_] / width;
     require(groups > 0 && inputs > 0 && inputs % groups == 0 && outputs % groups == 0, "group ",
             groups, " must divide the bottom's ", inputs, is_quaternion() ? " quaternion" : "",
             " channels and num_output ", outputs);
-    const Shape weights = Shape{outputs, input[axis_] / groups}.followed_by(kernel);
+    const Shape weights = (is_transposed() ? Shape{inputs, width * outputs / groups}
+                                           : Shape{outputs, width * inputs / groups})
+                              .followed_by(kernel);
     create_parameters(conv, weights, QuaternionFans::of(weights),
                       is_quaternion() ? "qhe" : "constant", width * outputs);
     shape_.groups = groups;
     shape_.inputs = weights[1];
-    shape_.outputs = width * outputs / groups;
+    shape_.outputs = width * weights[0] / groups;
     shape_.filter = {is_quaternion(), weights[1], weights.count(1), weights.count(2)};
   }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {
     const Shape& input = bottom[0]->shape();
     const int spatial = blobs()[0]->shape().axes() - 2;
-    require(input.axes() == axis_ + 1 + spatial && input[axis_] == shape_.groups * shape_.inputs,
+    require(input.axes() == axis_ + 1 + spatial &&
+                input[axis_] == shape_.groups * shape_.source_channels(),
             "a bottom of shape ", input, " does not fit weights of shape ", blobs()[0]->shape());
     check_bottoms(bottom);
 
-    Shape output = input;
-    output[axis_] = shape_.groups * shape_.outputs;
-    for (int a = 0; a < spatial; ++a) {
-      Axis& axis = shape_.window.axes[kSpatialAxes - spatial + a];
-      axis.input = input[axis_ + 1 + a];
-      const Index reach = (axis.kernel - 1) * axis.dilation + 1;
-      require(axis.input > 0 && reach <= axis.input + 2 * axis.pad, "the kernel spans ", reach,
-              " pixels, more than the padded bottom of shape ", input, " has");
-      output[axis_ + 1 + a] = axis.output = (axis.input + 2 * axis.pad - reach) / axis.stride + 1;
-    }
+    const Shape output = input.slice(0, axis_)
+                             .followed_by({shape_.groups * shape_.target_channels()})
+                             .followed_by(fit_window(shape_.window, input.slice(axis_ + 1)));
     for (const BlobPtr& blob : top) blob->reshape(output, {is_quaternion() && axis_ == 1});
     shape_.items = input.count(0, axis_);
     operation_ = std::make_shared<Convolve>(shape_, axis_ == 1);
@@ -64,6 +55,7 @@ class ConvolutionLayer : public ProductLayer {
 
  private:
   virtual bool is_quaternion() const { return false; }
+  virtual bool is_transposed() const { return false; }
 
   void check_bottoms(const Blobs& bottom) const {
     for (const BlobPtr& blob : bottom) {
@@ -83,7 +75,12 @@ class QuaternionConvolutionLayer : public ConvolutionLayer {
   bool is_quaternion() const override { return true; }
 };
 
+class DeconvolutionLayer : public ConvolutionLayer {
+  bool is_transposed() const override { return true; }
+};
+
 REGISTER_LAYER_CLASS(Convolution);
+REGISTER_LAYER_CLASS(Deconvolution);
 REGISTER_LAYER_CLASS(QuaternionConvolution);
 
 }  // namespace caffe

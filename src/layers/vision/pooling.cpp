@@ -7,15 +7,14 @@ class PoolingLayer : public Layer {
  public:
   LayerTraits traits() const override { return {.tops = {1, is_max() ? 2 : 1}}; }
 
+  void setup(const Blobs&, const Blobs&) override {
+    if (method() == Pool::Method::kRandomDraw) create_cursor();
+  }
+
   void reshape(const Blobs& bottom, const Blobs& top) override {
     const Shape& input = bottom[0]->shape();
-    require(input.axes() == 4 && input.count(2) > 0,
-            "the bottom must be (items, channels, height, width), not ", input);
+    require_images(input);
     if (is_quaternion()) bottom[0]->require_quaternions();
-    require(pooling().string("pool") != "STOCHASTIC", "STOCHASTIC pooling is not supported");
-    // The position of each maximum is kept as a float.
-    require(!is_max() || input.count(2) <= 1 << 24,
-            "MAX pooling takes images of up to 2^24 pixels");
 
     const Shape stride = spatial_sizes(pooling(), "stride", "stride", 2, 1);
     const Shape pad = spatial_sizes(pooling(), "pad", "pad", 2, 0);
@@ -26,23 +25,17 @@ class PoolingLayer : public Layer {
     const Shape kernel =
         global ? input.slice(2) : spatial_sizes(pooling(), "kernel_size", "kernel", 2);
 
-    Axis axes[2];
-    for (int a = 0; a < 2; ++a) {
-      axes[a] = {input[2 + a], 0, kernel[a], stride[a], pad[a]};
-      axes[a].output = windows(axes[a], pad != Shape{0, 0});
-      require(axes[a].output > 0, "a window of ", kernel, " does not fit the bottom, of shape ",
-              input);
-    }
+    const auto operation = std::make_shared<Pool>(method(), input, kernel, stride, pad,
+                                                  pooling().string("round_mode") == "CEIL");
+    operation->cursor = cursor();
+    operation_ = operation;
     Meaning meaning = bottom[0]->meaning();
     meaning.quaternions |= is_quaternion();
     meaning.unflattened = {};
     for (const BlobPtr& blob : top) {
-      blob->reshape({input[0], input[1], axes[0].output, axes[1].output}, meaning);
+      blob->reshape({input[0], input[1], operation->rows.output, operation->columns.output},
+                    meaning);
     }
-    const Pool::Method method = !is_max()         ? Pool::Method::kAverage
-                                : is_quaternion() ? Pool::Method::kLargestQuaternion
-                                                  : Pool::Method::kMax;
-    operation_ = std::make_shared<Pool>(method, axes[0], axes[1], input.count(0, 2));
   }
 
   OperatorPtr lower() const override { return operation_; }
@@ -52,14 +45,11 @@ class PoolingLayer : public Layer {
   const Params& pooling() const { return params().message("pooling_param"); }
   bool is_max() const { return pooling().string("pool") == "MAX"; }
 
-  // Caffe rounds up, and drops a last window that starts in the padding.
-  Index windows(const Axis& axis, bool padded) const {
-    require(axis.pad < axis.kernel, "pad must be less than the kernel size");
-    const bool ceil = pooling().string("round_mode") == "CEIL";
-    const Index room = axis.input + 2 * axis.pad - axis.kernel + (ceil ? axis.stride - 1 : 0);
-    if (room < 0) return 0;
-    const Index last = room / axis.stride;
-    return padded && last * axis.stride >= axis.input + axis.pad ? last : last + 1;
+  Pool::Method method() const {
+    if (pooling().string("pool") == "AVE") return Pool::Method::kAverage;
+    if (is_max()) return is_quaternion() ? Pool::Method::kLargestQuaternion : Pool::Method::kMax;
+    require(!is_quaternion(), "quaternions are pooled by MAX or AVE");
+    return phase() == Phase::kTrain ? Pool::Method::kRandomDraw : Pool::Method::kExpectedDraw;
   }
 
   OperatorPtr operation_;

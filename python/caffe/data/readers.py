@@ -1,0 +1,81 @@
+"""The records of a database or an image list, one at a time."""
+
+import re
+from typing import Any, Protocol
+
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from caffe._core import ColourOrder, Error
+from caffe.data import images
+from caffe.data.databases import open_database
+from caffe.errors import at_place
+from caffe.files import read_bytes
+from caffe.proto import Message, caffe_pb2
+from caffe.proto.arrays import datum_to_array
+
+Record = tuple[NDArray[Any], int]
+
+
+class Reader(Protocol):
+    count: int
+    colour: ColourOrder
+    decodes: bool
+
+    def read(self, index: int) -> Record: ...
+    def describe(self, index: int) -> str: ...
+
+
+class DatabaseReader:
+    def __init__(self, source: str, colour: bool | None = None) -> None:
+        self._database, self._colour = open_database(source), colour
+        self.count = len(self._database.keys)
+        first = self._datum(0)
+        self.decodes: bool = first.encoded
+        # Raw records do not give their colour order, but the keys show which tool wrote them.
+        key, shape = self._database.keys[0], (first.channels, first.height, first.width)
+        self.colour = ColourOrder.UNKNOWN
+        if first.encoded or re.match(rb"\d{8}_.*\.\w+$", key):
+            self.colour = ColourOrder.BGR  # convert_imageset
+        elif re.fullmatch(rb"\d{5}", key) and shape == (3, 32, 32):
+            self.colour = ColourOrder.RGB  # CIFAR-10
+
+    def describe(self, index: int) -> str:
+        return self._database.describe(index)
+
+    def _datum(self, index: int) -> Message:
+        try:
+            return caffe_pb2.Datum.FromString(self._database.value(index))
+        except DecodeError:
+            raise Error(f"{self.describe(index)} is not a Datum") from None
+
+    def read(self, index: int) -> Record:
+        datum = self._datum(index)
+        try:
+            image = (
+                images.decode(datum.data, self._colour) if datum.encoded else datum_to_array(datum)
+            )
+            if not image.size:
+                raise Error("it holds no image")
+        except Error as error:
+            raise Error(f"{self.describe(index)}: {error}") from None
+        return image, datum.label
+
+
+class ImageListReader:
+    colour, decodes = ColourOrder.BGR, True
+
+    def __init__(self, param: Message) -> None:
+        if bool(param.new_height) != bool(param.new_width):
+            raise Error("give both new_height and new_width, or neither")
+        self._param, self._entries = param, images.read_image_list(param.source)
+        self.count = len(self._entries)
+
+    def describe(self, index: int) -> str:
+        return images.locate(self._param.root_folder, self._entries[index][0])
+
+    def read(self, index: int) -> Record:
+        path, size = self.describe(index), (self._param.new_height, self._param.new_width)
+        content = read_bytes(path)
+        with at_place(path):
+            return images.decode(content, self._param.is_color, size), self._entries[index][1]

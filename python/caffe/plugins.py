@@ -1,0 +1,59 @@
+"""Layers that users write in C++."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from caffe import _core
+from caffe._core import Error
+from caffe.files import StrPath, cache_folder, read_bytes, replacing
+from caffe.installation import INCLUDE_FOLDER, LIBRARY, sources_digest
+
+_FLAGS = "-std=c++20 -O3 -shared -fPIC -ffp-contract=fast -fno-math-errno -Wno-psabi"
+
+_loaded: dict[Path, list[str]] = {}
+
+
+def _build(path: StrPath) -> Path:
+    content = read_bytes(path)
+    digest = hashlib.sha256(sources_digest() + content + os.fsencode(LIBRARY)).hexdigest()
+    # GPU kernels include this copy, so a change to the file changes their cache keys too.
+    source = (cache_folder("CAFFE_KERNEL_DIR", "kernels") / digest / "plugin.cpp").absolute()
+    library = source.with_suffix(".so")
+    if library.exists() and source.exists():
+        return library
+    with replacing(source) as file:
+        file.write(content)
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
+        output = Path(scratch, library.name)
+        command = [*compiler, *_FLAGS.split(), "-I", INCLUDE_FOLDER, source, LIBRARY, "-o", output]
+        try:
+            result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        except FileNotFoundError:
+            raise Error(
+                f"building {path} needs a C++ compiler, but there is no {compiler[0]}"
+            ) from None
+        if result.returncode:
+            raise Error(f"{path} did not compile:\n{result.stderr.replace(str(source), str(path))}")
+        output.replace(library)
+    return library
+
+
+def load_plugin(path: StrPath) -> list[str]:
+    """Compile a C++ file, unless that is cached, and return the layer types that it registers."""
+    library = _build(path)
+    if library not in _loaded:
+        before = set(_core.layer_types())
+        try:
+            ctypes.CDLL(str(library))
+        except OSError as error:
+            raise Error(f"cannot load {path}: {error}") from None
+        _loaded[library] = sorted(set(_core.layer_types()) - before)
+    if not _loaded[library]:
+        raise Error(f"{path} registers no layer type that is not already taken")
+    return _loaded[library]

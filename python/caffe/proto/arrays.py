@@ -1,0 +1,67 @@
+"""Arrays to and from Caffe's messages."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from caffe._core import Error
+from caffe.proto import Message, caffe_pb2
+
+_OLD_AXES = ("num", "channels", "height", "width")
+
+
+def has_old_shape(blob: Message) -> bool:
+    """Whether a BlobProto gives its shape as exactly four numbers."""
+    return any(blob.HasField(axis) for axis in _OLD_AXES)
+
+
+def _shaped(values: NDArray[Any], shape: list[int], what: str) -> NDArray[Any]:
+    if min(shape, default=0) < 0 or math.prod(shape) != values.size:
+        raise Error(f"a {what} of shape {tuple(shape)} holds {values.size} values")
+    return values.reshape(shape)
+
+
+def blobproto_to_array(blob: Message, return_diff: bool = False) -> NDArray[np.float32]:
+    values = (blob.double_diff or blob.diff) if return_diff else (blob.double_data or blob.data)
+    shape = [getattr(blob, a) for a in _OLD_AXES] if has_old_shape(blob) else list(blob.shape.dim)
+    return _shaped(np.array(values, np.float32), shape, "blob")
+
+
+def array_to_blobproto(arr: ArrayLike, diff: ArrayLike | None = None) -> Message:
+    blob = caffe_pb2.BlobProto(data=np.ravel(arr).tolist())
+    blob.shape.dim.extend(np.shape(arr))
+    if diff is not None:
+        blob.diff.extend(np.ravel(diff).tolist())
+    return blob
+
+
+def datum_to_array(datum: Message) -> NDArray[Any]:
+    """The (channels, height, width) array of a Datum: bytes if it has any, or else floats."""
+    raw = datum.data
+    values = np.frombuffer(raw, np.uint8) if raw else np.array(datum.float_data, np.float32)
+    return _shaped(values, [datum.channels, datum.height, datum.width], "record")
+
+
+def array_to_datum(arr: NDArray[Any], label: int | None = None) -> Message:
+    if arr.ndim != 3:
+        raise ValueError(f"a Datum is (channels, height, width), not {arr.shape}")
+    datum = caffe_pb2.Datum(channels=arr.shape[0], height=arr.shape[1], width=arr.shape[2])
+    if arr.dtype == np.uint8:
+        datum.data = arr.tobytes()
+    else:
+        datum.float_data.extend(arr.ravel().tolist())
+    if label is not None:
+        datum.label = label
+    return datum
+
+
+def arraylist_to_blobprotovector_str(arraylist: Iterable[ArrayLike]) -> bytes:
+    vector = caffe_pb2.BlobProtoVector(blobs=map(array_to_blobproto, arraylist))
+    return bytes(vector.SerializeToString())
+
+
+def blobprotovector_str_to_arraylist(content: bytes) -> list[NDArray[np.float32]]:
+    return list(map(blobproto_to_array, caffe_pb2.BlobProtoVector.FromString(content).blobs))

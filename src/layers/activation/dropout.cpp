@@ -1,0 +1,72 @@
+#include "caffe/channelwise.hpp"
+
+namespace caffe {
+
+// The mask is a function of the cursor, so the backward pass draws it again instead of storing it.
+struct Drop {
+  CAFFE_KERNEL;
+  const Cursor* cursor;
+  int passes_ago;
+  float ratio;
+  Input from;
+  Tensor<float> to;
+
+  template <int L>
+  CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
+    const Random random =
+        Random{cursor->seed}.fork(cursor->passes - passes_ago).fork(item).fork(pixel);
+    alignas(16) float factors[L];
+    for (int i = 0; i < L; ++i) factors[i] = random.uniform(c + i) < ratio ? 0 : 1 / (1 - ratio);
+    to.store(item, pixel, c, from.load<L>(item, pixel, c) * Pack<L>::load(factors));
+  }
+};
+
+#ifndef CAFFE_DEVICE_CODE
+
+class DropoutLayer : public Layer {
+ public:
+  LayerTraits traits() const override { return {.in_place = true}; }
+  OperatorTraits operator_traits() const override {
+    return {.any_layout = drops(), .same_layout = !drops()};
+  }
+
+  void setup(const Blobs&, const Blobs&) override {
+    ratio_ = params().message("dropout_param").real("dropout_ratio");
+    require(ratio_ >= 0 && ratio_ < 1, "dropout_ratio must be at least 0 and below 1, not ",
+            ratio_);
+    if (drops()) create_cursor();
+  }
+
+  void reshape(const Blobs& bottom, const Blobs& top) override { top[0]->reshape_like(*bottom[0]); }
+
+  void forward(Recorder& recorder, const Ports& ports) const override {
+    const Port &bottom = ports.bottom[0], &top = ports.top[0];
+    if (!drops()) return recorder.copy(top.count(), bottom.data, top.data);
+    drop(recorder, top, 0, bottom.read_data(), top.write_data().tensor);
+    recorder.map(1, AdvanceCursor{recorder.use<Cursor>(cursor())});
+  }
+
+  void backward(Recorder& recorder, const Ports& ports) const override {
+    const Port &bottom = ports.bottom[0], &top = ports.top[0];
+    if (!bottom.wants_gradient) return;
+    if (!drops()) return recorder.copy(top.count(), top.diff, bottom.diff);
+    drop(recorder, top, 1, top.read_diff(), bottom.write_diff().tensor);
+  }
+
+ private:
+  bool drops() const { return phase() == Phase::kTrain; }
+
+  void drop(Recorder& recorder, const Port& port, int passes_ago, Input from,
+            Tensor<float> to) const {
+    map_pixels(recorder, port.shape.size_or_one(0), port.geometry(), to,
+               Drop{recorder.use<Cursor>(cursor()), passes_ago, ratio_, from, to});
+  }
+
+  float ratio_ = 0;
+};
+
+REGISTER_LAYER_CLASS(Dropout);
+
+#endif
+
+}  // namespace caffe

@@ -1,0 +1,92 @@
+#include "python/bindings.hpp"
+
+namespace caffe {
+namespace {
+
+using Side = const BufferPtr& (Blob::*)() const;
+
+template <class Action>
+void with_blob(const BlobHandle& handle, Action action) {
+  handle.net ? locked(*handle.net, action) : action();
+}
+
+// The array keeps its memory alive through any reshape, and after the net is gone.
+template <class Framework, Side side>
+nb::ndarray<Framework, float> view(const BlobHandle& handle) {
+  const bool on_gpu = std::is_same_v<Framework, nb::array_api> && handle.backend->is_gpu();
+  std::vector<size_t> shape;
+  auto* const memory = new std::shared_ptr<void>;
+  const nb::capsule owner(memory,
+                          [](void* p) noexcept { delete static_cast<std::shared_ptr<void>*>(p); });
+  with_blob(handle, [&] {
+    const BufferPtr& buffer = (*handle.blob.*side)();
+    if (buffer->hidden()) handle.net->reveal(buffer);
+    *memory = on_gpu ? buffer->lend(handle.backend) : buffer->lend();
+    shape.assign(handle.blob->shape().begin(), handle.blob->shape().end());
+  });
+  return {memory->get(),
+          shape.size(),
+          shape.data(),
+          owner,
+          nullptr,
+          nb::dtype<float>(),
+          on_gpu ? nb::device::cuda::value : nb::device::cpu::value,
+          handle.backend->ordinal() * on_gpu};
+}
+
+template <int Axis>
+Index old_size(const BlobHandle& handle) {
+  require(handle.blob->shape().axes() <= 4, "num, channels, height and width need at most 4 axes");
+  return handle.blob->shape().size_or_one(Axis);
+}
+
+void reshape(const BlobHandle& handle, const nb::args& sizes) {
+  const Shape shape = nb::cast<std::vector<Index>>(sizes);
+  if (shape == handle.blob->shape()) return;
+  require(!handle.is_parameter, "a parameter keeps the shape that its layer gave it, ",
+          handle.blob->shape());
+  with_blob(handle, [&] { handle.blob->reshape(shape); });
+}
+
+// The Blob exports its data as the object in device_data would.
+auto delegate(const char* method) {
+  return [method](nb::handle self, const nb::kwargs& options) {
+    return self.attr("device_data").attr(method)(**options);
+  };
+}
+
+}  // namespace
+
+std::vector<BlobHandle> handles(const Blobs& blobs, const BlobHandle& like) {
+  std::vector<BlobHandle> result(blobs.size(), like);
+  for (size_t i = 0; i < blobs.size(); ++i) result[i].blob = blobs[i];
+  return result;
+}
+
+void bind_blob(nb::module_& m) {
+  constexpr auto kShared = nb::rv_policy::reference;
+  nb::class_<BlobHandle>(m, "Blob", "An array of float32 and its gradient.")
+      .def_prop_ro("data", view<nb::numpy, &Blob::data>, kShared)
+      .def_prop_ro("diff", view<nb::numpy, &Blob::diff>, kShared)
+      .def_prop_ro("device_data", view<nb::array_api, &Blob::data>, kShared,
+                   nb::sig("def device_data(self) -> typing.Any"))
+      .def_prop_ro("device_diff", view<nb::array_api, &Blob::diff>, kShared,
+                   nb::sig("def device_diff(self) -> typing.Any"))
+      .def("__dlpack__", delegate("__dlpack__"),
+           nb::sig("def __dlpack__(self, **options: object) -> typing.Any"))
+      .def("__dlpack_device__", delegate("__dlpack_device__"),
+           nb::sig("def __dlpack_device__(self) -> tuple[int, int]"))
+      .def_prop_ro("shape",
+                   [](const BlobHandle& self) {
+                     const std::vector<Index>& sizes = self.blob->shape();
+                     return nb::typed<nb::tuple, Index, nb::ellipsis>(nb::tuple(nb::cast(sizes)));
+                   })
+      .def_prop_ro("count", [](const BlobHandle& self) { return self.blob->count(); })
+      .def_prop_ro("num", old_size<0>)
+      .def_prop_ro("channels", old_size<1>)
+      .def_prop_ro("height", old_size<2>)
+      .def_prop_ro("width", old_size<3>)
+      .def("reshape", reshape, nb::sig("def reshape(self, *sizes: int) -> None"));
+}
+
+}  // namespace caffe

@@ -1,0 +1,98 @@
+#include <cstring>
+
+#include "python/bindings.hpp"
+
+namespace caffe {
+namespace {
+
+template <class... T>
+using HostArray = nb::ndarray<T..., nb::ro, nb::c_contig, nb::device::cpu>;
+using PythonReader = std::function<std::pair<HostArray<>, HostArray<float>>(const Records::Picks&,
+                                                                            const Records::Picks&)>;
+
+// The reader has checked that the records have the shape that the layer expects.
+Records::Reader copying(PythonReader read) {
+  return
+      [read](const Records::Picks& picks, const Records::Picks& next, void* pixels, float* labels) {
+        const nb::gil_scoped_acquire acquire;
+        const auto [images, numbers] = read(picks, next);
+        std::memcpy(pixels, images.data(), images.nbytes());
+        std::memcpy(labels, numbers.data(), numbers.nbytes());
+      };
+}
+
+using Handles = std::vector<BlobHandle>;
+using AddBlob = std::function<BlobHandle(std::vector<Index>)>;
+
+void set_host(LayerSpec& spec, BackendPtr backend,
+              std::function<void(Handles, Handles, AddBlob)> setup, std::function<void()> reshape) {
+  spec.host.reshape = std::move(reshape);
+  spec.host.setup = [backend, setup](Layer& layer, const Blobs& bottom, const Blobs& top) {
+    setup(handles(bottom, {{}, backend}), handles(top, {{}, backend}),
+          [&](std::vector<Index> shape) {
+            layer.add_blob(shape);
+            return BlobHandle{layer.blobs().back(), backend};
+          });
+  };
+}
+
+}  // namespace
+
+void bind_descriptions(nb::module_& m) {
+  using PythonValue = std::variant<Index, double, std::string, const Params*>;
+  nb::class_<Params>(m, "Params")
+      .def(
+          "__init__",
+          [](Params* self, const std::map<std::string, std::vector<PythonValue>>& given,
+             const Params* defaults) {
+            Params::Fields fields;
+            for (const auto& [name, values] : given) {
+              auto& converted = fields[name];
+              for (const PythonValue& value : values) {
+                std::visit(
+                    [&](const auto& v) {
+                      if constexpr (requires { *v; }) {
+                        converted.emplace_back(*v);
+                      } else {
+                        converted.emplace_back(v);
+                      }
+                    },
+                    value);
+              }
+            }
+            new (self) Params(std::move(fields), defaults);
+          },
+          "fields"_a, "defaults"_a.none());
+
+  nb::enum_<ColourOrder>(m, "ColourOrder")
+      .value("RGB", ColourOrder::kRgb)
+      .value("BGR", ColourOrder::kBgr)
+      .value("UNKNOWN", ColourOrder::kUnknown);
+
+  nb::class_<Records>(m, "Records", nb::is_weak_referenceable())
+      .def(
+          "__init__",
+          [](Records* self, Index count, std::vector<Index> shape, bool floats, ColourOrder colour,
+             PythonReader read) {
+            new (self) Records{count, std::move(shape), floats, colour, copying(std::move(read))};
+          },
+          "count"_a, "shape"_a, "floats"_a, "colour"_a, "read"_a,
+          nb::sig(
+              "def __init__(self, count: int, shape: collections.abc.Sequence[int], floats: bool, "
+              "colour: ColourOrder, read: collections.abc.Callable[..., object]) -> None"))
+      .def_prop_ro("shape", [](const Records& self) { return std::vector<Index>(self.shape); })
+      .def_rw("shape_of", &Records::shape_of)
+      .def("make_resident", &Records::make_resident);
+
+  nb::class_<LayerSpec>(m, "LayerSpec")
+      .def(nb::init<Params, std::string>(), "params"_a, "place"_a)
+      .def_rw("records", &LayerSpec::records)
+      .def_rw("file_values", &LayerSpec::file_values)
+      .def_rw("passes_at_once", &LayerSpec::passes_at_once)
+      .def_prop_ro("has_varying_records",
+                   [](const LayerSpec& spec) { return spec.records && spec.records->shape_of; })
+      .def("set_host", set_host, "backend"_a, "setup"_a, "reshape"_a);
+  m.def("layer_types", layer_types);
+}
+
+}  // namespace caffe

@@ -1,0 +1,104 @@
+#include "core/solver.hpp"
+#include "python/bindings.hpp"
+
+namespace caffe {
+namespace {
+
+std::vector<std::pair<std::string, double>> pairs(const std::vector<WaveTime>& times) {
+  std::vector<std::pair<std::string, double>> result;
+  for (const auto& [steps, seconds] : times) result.emplace_back(steps, seconds);
+  return result;
+}
+
+}  // namespace
+
+void bind_net(nb::module_& m) {
+  nb::class_<Net::Wiring>(m, "Wiring")
+      .def_ro("bottom", &Net::Wiring::bottom)
+      .def_ro("top", &Net::Wiring::top)
+      .def_ro("loss_weights", &Net::Wiring::loss_weights)
+      .def_ro("propagates", &Net::Wiring::propagates)
+      .def_ro("learnables", &Net::Wiring::learnables)
+      .def_ro("needs_backward", &Net::Wiring::needs_backward);
+
+  using NetPtr = std::shared_ptr<Net>;
+  nb::class_<Net>(m, "Net")
+      .def(
+          "__init__",
+          [](Net* self, std::vector<LayerSpec> specs, bool training, bool force_backward,
+             BackendPtr backend, UInt64 seed, bool optimise) {
+            const nb::gil_scoped_release release;
+            new (self) Net(std::move(specs), {training ? Phase::kTrain : Phase::kTest,
+                                              force_backward, std::move(backend), seed, optimise});
+          },
+          "specs"_a, "training"_a, "force_backward"_a, "backend"_a, "seed"_a, "optimise"_a)
+      .def_prop_ro("backend", &Net::backend)
+      .def_prop_ro("wiring", &Net::wiring, nb::rv_policy::copy)
+      .def_prop_ro("blob_names", &Net::blob_names)
+      .def_prop_ro("outputs", &Net::outputs)
+      .def("blobs",
+           [](const NetPtr& net) { return handles(net->blobs(), {{}, net->backend(), net}); })
+      .def("parameters",
+           [](const NetPtr& net, int layer) {
+             return handles(net->layers().at(layer)->blobs(), {{}, net->backend(), net, true});
+           })
+      .def("reshape", [](Net& net) { locked(net, [&] { net.executor(); }); })
+      .def("forward",
+           [](Net& net, int first, int last) { locked(net, [&] { net.forward(first, last); }); })
+      .def("backward",
+           [](Net& net, int first, int last) { locked(net, [&] { net.backward(first, last); }); })
+      .def("evaluate",
+           [](Net& net, Index passes) { return locked(net, [&] { return net.evaluate(passes); }); })
+      .def("clear_gradients", [](Net& net) { locked(net, [&] { net.clear_gradients(); }); })
+      .def("share_weights",
+           [](Net& net, int layer, const Net& other, int other_layer) {
+             locked(net, [&] { net.share_weights(layer, *other.layers().at(other_layer)); });
+           })
+      .def("cursors",
+           [](Net& net) {
+             std::map<std::string, std::pair<UInt64, Int64>> cursors;
+             locked(net, [&] {
+               for (const LayerPtr& layer : net.layers()) {
+                 if (!layer->cursor()) continue;
+                 const Cursor* const cursor = layer->cursor()->read<Cursor>();
+                 cursors[layer->name()] = {cursor->seed, cursor->passes};
+               }
+             });
+             return cursors;
+           })
+      .def("set_cursors",
+           [](Net& net, const std::map<std::string, std::pair<UInt64, Int64>>& cursors) {
+             locked(net, [&] {
+               for (const LayerPtr& layer : net.layers()) {
+                 const auto saved = cursors.find(layer->name());
+                 if (!layer->cursor() || saved == cursors.end()) continue;
+                 const auto [seed, passes] = saved->second;
+                 require(passes >= 0 && passes < Shape::kMaxCount, "the saved position of layer \"",
+                         layer->name(), "\" is damaged");
+                 *layer->cursor()->write<Cursor>() = {seed, passes};
+               }
+             });
+           });
+
+  nb::class_<Solver>(m, "Solver")
+      .def(nb::init<std::shared_ptr<Net>, Params>(), "net"_a, "params"_a)
+      .def_ro_static("MOST_ITERATIONS_PER_RUN", &Solver::kMostIterationsPerRun)
+      .def_rw("iteration", &Solver::iteration)
+      .def("history",
+           [](const Solver& solver) {
+             return handles(solver.history(), {{}, solver.net()->backend(), solver.net(), true});
+           })
+      .def("run",
+           [](Solver& solver, const std::vector<float>& rates) {
+             return locked(*solver.net(), [&] { return solver.run(rates); });
+           })
+      .def("apply_update",
+           [](Solver& solver, float rate) {
+             locked(*solver.net(), [&] { solver.apply_update(rate); });
+           })
+      .def("profile", [](Solver& solver) {
+        return pairs(locked(*solver.net(), [&] { return solver.profile(); }));
+      });
+}
+
+}  // namespace caffe
