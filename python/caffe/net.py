@@ -237,6 +237,12 @@ class Net:
     def _backward(self, first: int, last: int) -> None:
         self._passes.backward(first, last)
 
+    def _bottom_ids(self, layer: int) -> list[int]:
+        return self._wiring[layer].bottom
+
+    def _top_ids(self, layer: int) -> list[int]:
+        return self._wiring[layer].top
+
     def _loss(self) -> float:
         weighted = zip(self._blobs, self._blob_loss_weights, strict=True)
         return sum(weight * float(blob.data.sum()) for blob, weight in weighted if weight)

@@ -79,8 +79,11 @@ class Solver:
 
     def step(self, iterations: int) -> None:
         """Train, with the tests, log lines and snapshots that fall due."""
-        param, end = self.param, self.iter + iterations
-        self._stopping = False
+        self._train_until(self.iter + iterations)
+
+    def _train_until(self, end: int) -> bool:
+        """Returns whether it was asked to stop."""
+        param = self.param
         self._recent_losses.clear()
         while self.iter < end and not self._stopping:
             if self._is_due(param.test_interval) and (self.iter > 0 or param.test_initialization):
@@ -93,6 +96,8 @@ class Solver:
                 self.snapshot()
             for monitor in self.monitors:
                 monitor.trained(self, losses)
+        stopped, self._stopping = self._stopping, False
+        return stopped
 
     def solve(self, resume_file: StrPath | None = None) -> None:
         """Train up to max_iter."""
@@ -105,10 +110,10 @@ class Solver:
         if param.snapshot or param.snapshot_after_train:
             self._snapshots.check_writable()
         self._last_display = (self.iter, time.perf_counter())
-        self.step(param.max_iter - self.iter)
-        if (self._stopping or param.snapshot_after_train) and not self._is_due(param.snapshot):
+        stopped = self._train_until(param.max_iter)
+        if (stopped or param.snapshot_after_train) and not self._is_due(param.snapshot):
             self.snapshot()
-        if self._stopping:
+        if stopped:
             log.info("Optimization stopped early.")
             return
         if self._is_due(param.display):

@@ -70,11 +70,14 @@ std::vector<Launch> generate_launches(const std::vector<Wave>& waves) {
     std::vector<const Step*> steps;
     for (const Step& step : wave) steps.push_back(&step);
     // Blocks start in order, so the long ones of the matrix products go first.
-    std::ranges::stable_sort(steps, std::greater(),
-                             [](const Step* s) { return s->gpu.registers > 0; });
-    for (size_t first = 0; first < steps.size(); first += kMostStepsInLaunch) {
-      launches.push_back(
-          generate({steps.data() + first, lesser(steps.size() - first, kMostStepsInLaunch)}));
+    std::ranges::stable_sort(steps, std::greater(), [](const Step* s) { return s->gpu.registers; });
+    // A launch takes the registers of its greediest step, which would slow a leaner product.
+    for (size_t first = 0, end = 0; first < steps.size(); first = end) {
+      const auto joins = [&](const Step* step) {
+        return step->gpu.registers == 0 || step->gpu.registers == steps[first]->gpu.registers;
+      };
+      while (end < steps.size() && end - first < kMostStepsInLaunch && joins(steps[end])) ++end;
+      launches.push_back(generate({steps.data() + first, end - first}));
     }
   }
   return launches;

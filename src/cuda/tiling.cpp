@@ -37,9 +37,7 @@ class CostModel {
         size_.groups * size_.rows * size_.columns * (is_quaternion() ? 4 : 1);
     const Index usual = block_time(ceil_div(size_.terms, parts));
     const Index longest = block_time(ceil_div(size_.most_terms, parts));
-    const Index total = rounds * usual + 2 * (longest - usual) + (parts - 1) * partial_floats / 500;
-    // A block that takes all the registers cannot overlap with the other steps of its wave.
-    return registers() > 128 ? total + total / 5 : total;
+    return (rounds - 1) * usual + longest + (parts - 1) * partial_floats / 500;
   }
 
  private:
@@ -69,6 +67,8 @@ TilingChoice choose_tiling(const ProductSize& size, int multiprocessors) {
   Index least = 0;
   for (const auto& [row_tiles, column_tiles] : tiles) {
     for (const int row_warps : {1, 2, 4, 8}) {
+      // Blocks of unequal length even out best when they are small.
+      if (size.most_terms > size.terms && (row_warps != 2 || row_tiles > 1)) continue;
       const Tiling tiling{row_tiles, column_tiles, row_warps};
       const CostModel model(size, tiling);
       const Index filling = size.splits_terms ? multiprocessors / model.blocks() : 1;

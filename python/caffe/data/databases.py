@@ -23,6 +23,11 @@ def _plyvel() -> Any:
     return plyvel
 
 
+def _open_leveldb(path: Path, create: bool = False) -> Any:
+    # Even opening one may rewrite its tables, and some builds of Caffe cannot decompress.
+    return _plyvel().DB(str(path), create_if_missing=create, compression=None)
+
+
 class Database:
     keys: list[bytes]
 
@@ -61,7 +66,7 @@ class _LevelDb(Database):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         try:
-            self._database = _plyvel().DB(str(path))
+            self._database = _open_leveldb(path)
             self.keys = list(self._database.iterator(include_value=False))
         except _plyvel().Error as error:
             raise Error(f"cannot read the LevelDB {path}: {error}") from None
@@ -109,7 +114,7 @@ def _write_lmdb(path: Path, entries: Entries) -> None:
 
 
 def _write_leveldb(path: Path, entries: Entries) -> None:
-    with _plyvel().DB(str(path), create_if_missing=True) as database:
+    with _open_leveldb(path, create=True) as database:
         for key, value in entries:
             database.put(key, value)
 
