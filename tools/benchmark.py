@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,6 +33,7 @@ DEFAULT_MODELS = [
     "cifar10/FQReLU-QIP-1",
     "cifar10/FQReLU-QIP-1-4",
 ]
+REPLICATES = 8
 TRIALS = 5
 TRIAL_SECONDS = 0.3
 
@@ -121,9 +123,9 @@ def seconds_per_iteration(run: Callable[[int], None]) -> float:
     return statistics.median(timed(count) for _ in range(TRIALS))
 
 
-def repeated(step: Callable[[], None], gpu: bool) -> Callable[[int], None]:
+def repeated(steps: list[Callable[[], None]], gpu: bool) -> Callable[[int], None]:
     def run(count: int) -> None:
-        for _ in range(count):
+        for step in steps * count:
             step()
         if gpu:
             torch.cuda.synchronize()
@@ -140,21 +142,36 @@ def command_seconds(solver_file: Path, gpu: bool) -> float:
     return 1 / statistics.median(map(float, re.findall(r"\((\S+) iter/s", output.stderr)[2:]))
 
 
+def replicate_seconds(solver_file: Path) -> float:
+    """With a thread for each solver, as in a study."""
+    solvers = [caffe.get_solver(solver_file) for _ in range(REPLICATES)]
+    with ThreadPoolExecutor(REPLICATES) as pool:
+
+        def run(count: int) -> None:
+            list(pool.map(lambda solver: solver.step(count), solvers))
+
+        return seconds_per_iteration(run) / REPLICATES
+
+
 def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[str, float]:
     solver = caffe.get_solver(write_solver(name, options.batch, folder))
     times = {"step(n)": seconds_per_iteration(solver.step)}
-    times["step(1)"] = seconds_per_iteration(repeated(lambda: solver.step(1), False))
+    times["step(1)"] = seconds_per_iteration(repeated([lambda: solver.step(1)], False))
     iterations = max(int(TRIAL_SECONDS / times["step(n)"]), 10)
     times["caffe train"] = command_seconds(
         write_solver(name, options.batch, folder, iterations), options.gpu
     )
     shape = solver.net.blobs["quaternions"].shape
     for mode in options.modes:
-        step = torch_peer.training_step(name, mode, "cuda" if options.gpu else "cpu", shape)
-        times[mode] = seconds_per_iteration(repeated(step, options.gpu))
+        torch.compiler.reset()
+        count, place = REPLICATES if mode == "tuned-x8" else 1, "cuda" if options.gpu else "cpu"
+        steps = [torch_peer.training_step(name, mode, place, shape) for _ in range(count)]
+        times[mode] = seconds_per_iteration(repeated(steps, options.gpu)) / count
+    if "tuned-x8" in options.modes:
+        times["ours x8"] = replicate_seconds(write_solver(name, options.batch, folder))
     if options.waves:
-        for steps, seconds in solver._core.profile():
-            print(f"{seconds * 1e6:10.1f}  {steps[:200]}")
+        for wave, seconds in solver._core.profile():
+            print(f"{seconds * 1e6:10.1f}  {wave[:200]}")
     return times
 
 
@@ -162,7 +179,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=DEFAULT_MODELS, help="names, or all")
     parser.add_argument(
-        "--modes", nargs="*", choices=("eager", "tuned", "bf16"), help="of the peer"
+        "--modes", nargs="*", choices=("eager", "tuned", "bf16", "tuned-x8"), help="of the peer"
     )
     parser.add_argument("--batch", type=int, help="instead of the recipe's")
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
@@ -170,7 +187,7 @@ def main() -> None:
     options = parser.parse_args()
     options.gpu = device.has_gpu() and not options.cpu
     if options.modes is None:
-        options.modes = ["tuned"] if options.gpu else ["eager", "tuned"]
+        options.modes = ["tuned", "tuned-x8"] if options.gpu else ["eager", "tuned"]
     if options.models == ["all"]:
         options.models = [name for name, model in models.MODELS.items() if model.is_quaternion]
     if options.gpu:
@@ -179,7 +196,8 @@ def main() -> None:
     os.environ.pop("GLOG_minloglevel", None)  # the command is timed by its log
 
     print(f"{device.backend().name}; PyTorch {torch.__version__}; microseconds per iteration\n")
-    columns = ["Model", "Error", "step(n)", "step(1)", "caffe train", *options.modes, "Speed-up"]
+    columns = ["Model", "Error", "step(n)", "step(1)", "caffe train", *options.modes]
+    columns += ["ours x8"] * ("tuned-x8" in options.modes) + ["Speed-up"]
     print("|", " | ".join(columns), "|\n|" + "---|" * len(columns))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -187,7 +205,9 @@ def main() -> None:
         for name in options.models:
             error = check(name, write_solver(name, options.batch, folder))
             times = measure(name, options, folder)
-            best = min((times[mode] for mode in options.modes if mode != "bf16"), default=np.nan)
+            best = min(
+                (times[mode] for mode in ("eager", "tuned") if mode in times), default=np.nan
+            )
             cells = [f"{seconds * 1e6:,.0f}" for seconds in times.values()]
             speed_up = f"{best / times['caffe train']:.1f}x"
             print("|", " | ".join([name, f"{error:.0e}", *cells, speed_up]), "|", flush=True)

@@ -39,7 +39,8 @@ def randomise(net: caffe.Net, rng: np.random.Generator) -> None:
                 )
             else:
                 is_factor = net.layer_dict[name].type in ("BatchNorm", "Scale")
-                blob.data[...] = rng.uniform(*((0.5, 1) if is_factor else (-0.1, 0.1)), blob.shape)
+                low, high = (0.5, 1) if is_factor else (-0.1, 0.1)
+                blob.data[...] = rng.uniform(low, high, blob.shape)
 
 
 def write_case(prototxt: Path, scratch: Path) -> Path:

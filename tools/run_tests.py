@@ -26,7 +26,9 @@ def install_boost() -> None:
 if __name__ == "__main__":
     install_boost()
     install(
-        ["test", "cuda", "leveldb"], "CAFFE_BUILD_TESTS=ON", f"CAFFE_WERROR={'CI' in os.environ}"
+        ["test", "cuda", "leveldb", "cluster"],
+        "CAFFE_BUILD_TESTS=ON",
+        f"CAFFE_WERROR={'CI' in os.environ}",
     )
     run(BUILD / "cpp_tests")
     run("pytest", "-q", "--numprocesses=auto", *sys.argv[1:])

@@ -4,9 +4,10 @@ Quaternion layers work as in the PyTorch quaternion libraries: the four weight c
 expanded into one real matrix on every step, and channels come in r|i|j|k blocks.
 
 Modes:
-    eager  a plain training loop
-    tuned  torch.compile, channels-last, fused SGD and TF32; on a GPU, in one CUDA graph
-    bf16   tuned, under bfloat16 autocast
+    eager     a plain training loop
+    tuned     torch.compile, channels-last, fused SGD and TF32; on a GPU, in one CUDA graph
+    bf16      tuned, under bfloat16 autocast
+    tuned-x8  eight tuned replicates, each on a stream of its own
 """
 
 from collections.abc import Callable
@@ -67,7 +68,6 @@ def build(name: str) -> Any:
 
 def training_step(name: str, mode: str, device: str, shape: tuple[int, ...]) -> Callable[[], None]:
     """One SGD step on a batch of quaternion images that is already on the device."""
-    torch.compiler.reset()
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
     tuned = mode != "eager"
@@ -99,6 +99,7 @@ def training_step(name: str, mode: str, device: str, shape: tuple[int, ...]) -> 
         step()
 
     def replay(keep_alive: object = step) -> None:
-        graph.replay()
+        with torch.cuda.stream(stream):
+            graph.replay()
 
     return replay

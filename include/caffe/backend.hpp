@@ -52,7 +52,8 @@ using BackendPtr = std::shared_ptr<Backend>;
 // Zeroed and aligned for any vector.
 std::shared_ptr<void> allocate_host(Index bytes);
 
-BackendPtr cpu_backend();
+// Without a count of its own, it follows set_cpu_threads.
+BackendPtr cpu_backend(int threads = 0);
 int cpu_threads();
 // Affects nets that are planned afterwards.
 void set_cpu_threads(int threads);

@@ -1,6 +1,10 @@
 """Which device new nets go on. A net stays where it was created, whichever thread runs it."""
 
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 from caffe import _core
@@ -10,6 +14,8 @@ OLDEST_ARCHITECTURE = 75
 
 _use_gpu = False
 _ordinal = 0
+_override: ContextVar[_core.Backend | None] = ContextVar("backend", default=None)
+_creating = threading.Lock()
 
 
 def setting(name: str, *choices: str) -> str:
@@ -73,10 +79,34 @@ def _gpu_backend(ordinal: int, tf32: bool) -> _core.Backend:
     return _core.cuda_backend(ordinal, gpu, tf32, Compiler(gpu.architecture))
 
 
+def gpu_backend(ordinal: int) -> _core.Backend:
+    with _creating:
+        return _gpu_backend(ordinal, setting("CAFFE_PRECISION", "tf32", "fp32") == "tf32")
+
+
 def backend() -> _core.Backend:
-    if not _use_gpu:
-        return _core.cpu_backend()
-    return _gpu_backend(_ordinal, setting("CAFFE_PRECISION", "tf32", "fp32") == "tf32")
+    return _override.get() or (gpu_backend(_ordinal) if _use_gpu else _core.cpu_backend())
+
+
+@contextmanager
+def using(chosen: _core.Backend) -> Iterator[None]:
+    """Put the nets that this thread creates on a backend, whatever the mode."""
+    token = _override.set(chosen)
+    try:
+        yield
+    finally:
+        _override.reset(token)
+
+
+def parse_gpus(flag: str) -> list[int]:
+    """The GPUs in "all", or in a list such as "0,2"."""
+    if flag == "all":
+        gpu_properties(0)
+        return list(range(len(_core.list_gpus())))
+    try:
+        return [int(part) for part in flag.split(",")]
+    except ValueError:
+        raise Error(f'--gpu takes a GPU number, such as 0, not "{flag}"') from None
 
 
 def _select(use_gpu: bool, ordinal: int) -> None:

@@ -26,6 +26,13 @@ def read_bytes(path: StrPath, size: int = -1) -> bytes:
         raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
+def read_utf8(path: StrPath) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Error(f"{path} is not UTF-8 text") from None
+
+
 def read_lines(path: StrPath) -> list[tuple[int, str]]:
     """The numbered lines that are not blank, stripped. Like file names, they may be any bytes."""
     lines = read_bytes(path).decode("utf-8-sig", "surrogateescape").split("\n")

@@ -212,6 +212,9 @@ class Net:
                 self._core.share_weights(index, other._core, theirs[name])
 
     def save(self, weights_file: StrPath, with_diffs: bool = False) -> None:
+        write_binary(weights_file, self._to_proto(with_diffs))
+
+    def _to_proto(self, with_diffs: bool = False) -> Message:
         model = caffe_pb2.NetParameter(name=self.name)
         for param, layer in zip(self._layer_params, self.layers, strict=True):
             saved = model.layer.add()
@@ -219,7 +222,7 @@ class Net:
             del saved.blobs[:]
             for blob in layer.blobs:
                 saved.blobs.append(array_to_blobproto(blob.data, blob.diff if with_diffs else None))
-        write_binary(weights_file, model)
+        return model
 
     def save_hdf5(self, weights_file: StrPath, with_diffs: bool = False) -> None:
         with create_hdf5(weights_file) as file:

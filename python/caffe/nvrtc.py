@@ -3,8 +3,10 @@
 import contextlib
 import hashlib
 import os
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -44,6 +46,7 @@ class Compiler:
             *options,
         ]
         self._identity = hashlib.sha256(sources_digest() + repr((version, self._options)).encode())
+        self._compiling: dict[str, threading.Lock] = {}
         self._folder = cache_folder("CAFFE_KERNEL_DIR", "kernels")
 
     def __call__(self, sources: Sequence[str]) -> list[bytes]:
@@ -54,6 +57,12 @@ class Compiler:
         key = self._identity.copy()
         key.update(source.encode())
         entry = self._folder / key.hexdigest()
+        with self._compiling.setdefault(
+            entry.name, threading.Lock()
+        ):  # runs often want the same one
+            return self._load_or_compile(source, entry)
+
+    def _load_or_compile(self, source: str, entry: Path) -> bytes:
         with contextlib.suppress(OSError):
             stored = entry.read_bytes()
             if stored[:32] == hashlib.sha256(stored[32:]).digest():

@@ -28,6 +28,10 @@ _SLICE_SECONDS = 0.1
 Scores = dict[str, NDArray[np.float32]]
 
 
+class DivergedError(Error):
+    """The loss is no longer finite."""
+
+
 class Monitor:
     """Subclass this and append it to `solver.monitors` to follow training."""
 
@@ -184,7 +188,7 @@ class Solver:
         self._slice = min(max(affordable, 1), _core.Solver.MOST_ITERATIONS_PER_RUN)
         if not math.isfinite(sum(losses)):
             offset = next(i for i, loss in enumerate(losses) if not math.isfinite(loss))
-            raise Error(
+            raise DivergedError(
                 f"training diverged: the loss is {losses[offset]} at iteration {first + offset}. "
                 "Try a lower base_lr"
             )

@@ -27,7 +27,7 @@ class SolverSettings:
             if solver_type and param.HasField("type") and param.type != solver_type:
                 raise Error(f"its type is {param.type}, not {solver_type}. Open it with get_solver")
             param.type = solver_type or param.type
-            _check(param)
+            check_solver(param)
         return settings
 
     def path(self, written: str) -> Path:
@@ -88,7 +88,7 @@ def _state(phase: int, net: Description, stated: Message) -> Message:
     return state
 
 
-def _check(param: Message) -> None:
+def check_solver(param: Message) -> None:
     if param.type not in SOLVER_TYPES:
         hint = suggestion(param.type, SOLVER_TYPES) or f". The types are {', '.join(SOLVER_TYPES)}"
         raise Error(f'unknown solver type "{param.type}"{hint}')

@@ -18,8 +18,8 @@ std::atomic<int> thread_count = 1;
 // cache stays useful. A thread that has emptied its own takes from the others.
 class CpuExecutable final : public Executable {
  public:
-  explicit CpuExecutable(std::vector<Wave> waves)
-      : waves_(std::move(waves)), queues_(waves_.size() * threads_) {
+  CpuExecutable(std::vector<Wave> waves, int threads)
+      : threads_(threads), waves_(std::move(waves)), queues_(waves_.size() * threads_) {
     for (size_t w = 0; w < waves_.size(); ++w) {
       std::ranges::stable_sort(waves_[w], std::greater(), [](const Step& s) { return s.cpu.work; });
       for (const Step& step : waves_[w]) enqueue(step, &queues_[w * threads_]);
@@ -75,7 +75,7 @@ class CpuExecutable final : public Executable {
     }
   }
 
-  const int threads_ = thread_count;
+  const int threads_;
   std::vector<Wave> waves_;
   std::vector<Queue> queues_;
   std::vector<Index> wave_ends_;
@@ -86,11 +86,13 @@ class CpuExecutable final : public Executable {
 
 class CpuBackend final : public Backend {
  public:
+  explicit CpuBackend(int fixed_threads) : fixed_threads_(fixed_threads) {}
+
   bool is_gpu() const override { return false; }
 
   std::string name() const override {
     constexpr const char* kNames[] = {"baseline", "AVX2", "AVX-512"};
-    const int threads = thread_count;
+    const int threads = this->threads();
     return text(kNames[int(instruction_set())], ", ", threads,
                 threads == 1 ? " thread" : " threads");
   }
@@ -98,16 +100,21 @@ class CpuBackend final : public Backend {
   std::shared_ptr<void> allocate(Index bytes) override { return allocate_host(bytes); }
 
   std::unique_ptr<Executable> compile(std::vector<Wave> waves) override {
-    return std::make_unique<CpuExecutable>(std::move(waves));
+    return std::make_unique<CpuExecutable>(std::move(waves), threads());
   }
 
   void correlate(Recorder& recorder, const Correlation& product) const override {
-    record_correlation(recorder, product, thread_count);
+    record_correlation(recorder, product, threads());
   }
 
   Partials weight_gradient(Recorder& recorder, const WeightGradient& product) const override {
-    return record_weight_gradient(recorder, product, thread_count);
+    return record_weight_gradient(recorder, product, threads());
   }
+
+ private:
+  int threads() const { return fixed_threads_ > 0 ? fixed_threads_ : thread_count.load(); }
+
+  const int fixed_threads_;
 };
 
 InstructionSet supported_instruction_set() {
@@ -141,10 +148,7 @@ InstructionSet instruction_set() {
 
 }  // namespace cpu
 
-BackendPtr cpu_backend() {
-  static const BackendPtr backend = std::make_shared<cpu::CpuBackend>();
-  return backend;
-}
+BackendPtr cpu_backend(int threads) { return std::make_shared<cpu::CpuBackend>(threads); }
 
 int cpu_threads() { return cpu::thread_count; }
 

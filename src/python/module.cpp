@@ -31,7 +31,7 @@ void bind_backends(nb::module_& m) {
       },
       "ordinal"_a, "target"_a, "tf32"_a, "compile"_a,
       "With a negative ordinal, the backend compiles its kernels but runs nothing.");
-  m.def("cpu_backend", cpu_backend);
+  m.def("cpu_backend", cpu_backend, "threads"_a = 0);
   m.def("cpu_threads", cpu_threads);
   m.def("set_cpu_threads", set_cpu_threads);
   m.def("list_gpus", list_gpus);

@@ -1,6 +1,7 @@
 """The command line, which takes flags as gflags does: one dash or two, before or after the verb."""
 
 import argparse
+import importlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -89,6 +90,42 @@ def _add_reports(verb: Callable[..., argparse.ArgumentParser]) -> None:
     curves.add_argument("--csv", type=Path, help="the table (default: beside the picture)")
 
 
+def _study(action: str) -> Callable[[argparse.Namespace], None]:
+    return lambda options: getattr(importlib.import_module("caffe.cli.study"), action)(options)
+
+
+def _add_study(study: argparse.ArgumentParser) -> None:
+    actions = study.add_subparsers(metavar="ACTION", required=True)
+    run = actions.add_parser(
+        "run", help="train the runs of a design that a folder lacks", allow_abbrev=False
+    )
+    run.set_defaults(run=_study("run"))
+    run.add_argument("design", help="mnist, cifar10 or a TOML file")
+    run.add_argument("--out", metavar="DIR", type=Path, help="the study's folder")
+    run.add_argument("--epochs", type=int)
+    run.add_argument("--replicates", type=int)
+    run.add_argument("--data", help="a named set, an LMDB, class folders or an .npz file")
+    run.add_argument(
+        "--dry-run", action="store_true", help="list the runs, and measure a time estimate"
+    )
+    run.add_argument("--gpu", metavar="IDS", help='"all", or numbers such as 0,2')
+    run.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    run.add_argument(
+        "--jobs", type=int, help="runs at once (default: 8 for each GPU, or the cores)"
+    )
+    run.add_argument("--scheduler", metavar="ADDRESS", help="of a Dask cluster")
+    report = actions.add_parser(
+        "report", help="analyse a study folder or a CSV file", allow_abbrev=False
+    )
+    report.set_defaults(run=_study("report"))
+    report.add_argument("results", type=Path, metavar="DIR_OR_CSV")
+    report.add_argument(
+        "--out", metavar="DIR", type=Path, help="default: report, in the study's folder"
+    )
+    report.add_argument("--response", metavar="COLUMN", help="default: test_accuracy")
+    report.add_argument("--factors", metavar="A,B,C")
+
+
 def _normalised(word: str) -> str:
     """A gflags spelling as argparse needs it."""
     if word[:1] == "-" and word[1:3].isalpha() and len(word) > 2:
@@ -152,6 +189,7 @@ def _parser() -> tuple[_Parser, list[str]]:
             "--cpu", action="store_true", help="use the CPU even if there is a GPU"
         )
     verb("device_query", query_devices, "gpu")
+    _add_study(verbs.add_parser("study", help="Run or analyse a factorial study."))
     _add_reports(verb)
     _add_converters(verb)
     return parser, list(verbs.choices)

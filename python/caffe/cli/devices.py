@@ -9,16 +9,6 @@ from caffe.logs import log
 from caffe.proto import Message, caffe_pb2
 
 
-def _ordinals(flag: str) -> list[int]:
-    if flag == "all":
-        device.gpu_properties(0)
-        return list(range(len(_core.list_gpus())))
-    try:
-        return [int(part) for part in flag.split(",")]
-    except ValueError:
-        raise Error(f'--gpu takes a GPU number, such as 0, not "{flag}"') from None
-
-
 def _use_gpu(ordinal: int) -> str:
     device.set_device(ordinal)
     device.set_mode_gpu()
@@ -35,7 +25,7 @@ def choose_device(options: argparse.Namespace, solver: Message = None) -> str:
     solver = solver or caffe_pb2.SolverParameter()
     has_mode, usual = solver.HasField("solver_mode"), solver.device_id
     if options.gpu is not None:
-        ordinals = _ordinals(options.gpu)
+        ordinals = device.parse_gpus(options.gpu)
         if len(ordinals) > 1:
             raise Error(f"{ONE_GPU}: give --gpu a single number")
         if options.cpu:
@@ -65,7 +55,7 @@ def query_devices(options: argparse.Namespace) -> None:
         if not device.has_gpu():
             log.info("No GPU is available.")
             return
-    for ordinal in _ordinals(options.gpu or "all"):
+    for ordinal in device.parse_gpus(options.gpu or "all"):
         gpu = device.gpu_properties(ordinal)
         for label, value in {
             "Device id": ordinal,

@@ -1,7 +1,6 @@
 """caffe plot: curves from a training log, qcaffe's or Caffe's."""
 
 import argparse
-import csv
 import io
 import re
 from collections import defaultdict
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from caffe._core import Error
 from caffe.files import read_lines, replacing
+from caffe.tables import to_csv
 
 # The points of each curve, by net and name.
 Curves = dict[tuple[str, str], dict[int, float]]
@@ -38,18 +38,14 @@ def read_curves(path: Path) -> Curves:
     return curves
 
 
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from taking a name for a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@")) else cell
-
-
 def _table(logs: dict[Path, Curves]) -> bytes:
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(["log", "net", "name", "iteration", "value"])
-    for path, curves in logs.items():
-        for (net, name), points in curves.items():
-            writer.writerows([_as_text(str(path)), net, _as_text(name), *p] for p in points.items())
-    return text.getvalue().encode()
+    rows = (
+        (str(path), *key, *point)
+        for path, curves in logs.items()
+        for key, points in curves.items()
+        for point in points.items()
+    )
+    return to_csv(["log", "net", "name", "iteration", "value"], rows)
 
 
 def _picture(logs: dict[Path, Curves], extension: str) -> bytes:

@@ -32,8 +32,8 @@ MOST_RESIDENT_BYTES = 1 << 30
 Picks = Sequence[tuple[int, int]]
 Batch = tuple[NDArray[Any], NDArray[np.float32]]
 
-# Nets on one device share one copy of each resident source.
-_resident: "weakref.WeakValueDictionary[object, _core.Records]" = weakref.WeakValueDictionary()
+# Nets on one device share one copy of each resident source. A study puts its own here by name.
+resident: "weakref.WeakValueDictionary[object, _core.Records]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
 
 
@@ -89,17 +89,20 @@ class _Batches:
         return records
 
 
-def _named_records(source: str) -> _core.Records:
-    name, _, split = source.removeprefix(NAMED_PREFIX).partition("/")
-    images, labels = named.load(name, split)
+def records_of(images: NDArray[Any], labels: NDArray[Any], colour: ColourOrder) -> _core.Records:
+    """Resident records from (count, channels, height, width) bytes or float32."""
 
     def read(picks: Picks, _: Picks) -> Batch:
         run = slice(picks[0][0], picks[-1][0] + 1)
         return np.ascontiguousarray(images[run]), labels[run].astype(np.float32)
 
-    records = _core.Records(len(images), images.shape[1:], False, ColourOrder.RGB, read)
+    records = _core.Records(len(images), images.shape[1:], images.dtype != np.uint8, colour, read)
     records.make_resident()
     return records
+
+
+def sharing_key(identity: object, backend: _core.Backend) -> object:
+    return identity, backend if backend.is_gpu else None
 
 
 def _decoded_colour(layer: Message) -> bool | None:
@@ -144,16 +147,18 @@ def _identity(layer: Message) -> object:
 
 def _records(layer: Message, training: bool, backend: _core.Backend) -> _core.Records:
     source, identity = layer.data_param.source, _identity(layer)
-    key = (identity, backend if backend.is_gpu else None)
+    key = sharing_key(identity, backend)
     with _opening:
-        if (records := _resident.get(key)) is not None:
-            return records
+        for known in (sharing_key(source, backend), key):
+            if (records := resident.get(known)) is not None:
+                return records
         if source.startswith(NAMED_PREFIX):
-            records, resident = _named_records(source), True
+            name, _, split = source.removeprefix(NAMED_PREFIX).partition("/")
+            records, is_resident = records_of(*named.load(name, split), ColourOrder.RGB), True
         else:
-            records, resident = _file_records(layer, training)
-        if resident and identity:
-            _resident[key] = records
+            records, is_resident = _file_records(layer, training)
+        if is_resident and identity:
+            resident[key] = records
         return records
 
 

@@ -37,7 +37,7 @@ class Recipe:
     mean: tuple[float, ...] = ()
 
 
-_RECIPES = {
+RECIPES = {
     "mnist": Recipe(64, 100, 5e-4),
     "cifar10": Recipe(100, 600, 4e-3, (125.3, 123.0, 113.9)),
 }
@@ -133,7 +133,7 @@ def _data_layer(data: DataSet, phase: int, batch: int, transform: dict[str, Any]
 
 
 def _train_test(model: Model, filler: dict[str, str], data: DataSet, augment: bool) -> Message:
-    recipe = _RECIPES[model.family]
+    recipe = RECIPES[model.family]
     transform = {"scale": (4 if augment else 1) / 255, "mean_value": recipe.mean}
     augmentation = {"mirror": True, "pad": 2, "crop_size": data.shape[1]} if augment else {}
     net = _data_layer(data, caffe_pb2.TRAIN, recipe.batch, transform | augmentation)
@@ -196,7 +196,7 @@ def build(
         raise Error(f"{name} takes {usual.shape} images, but those of {data} are {data_set.shape}")
     if augment and model.family != "cifar10":
         raise Error("the augmented recipe is for the cifar10 models: a mirrored digit is no digit")
-    recipe = _RECIPES[model.family]
+    recipe = RECIPES[model.family]
     epochs = recipe.epochs if epochs is None else epochs
     if not 1 <= epochs <= 1_000_000:
         raise Error(f"the number of epochs must be 1 to 1,000,000, not {epochs}")

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from caffe._core import Error
 from caffe.errors import suggestion
-from caffe.files import StrPath, read_bytes, replacing
+from caffe.files import StrPath, read_bytes, read_utf8, replacing
 from caffe.proto import Message, caffe_pb2
 
 MOST_NESTING = 32
@@ -68,15 +68,15 @@ def _explain(error: text_format.ParseError, file: str) -> str:
 
 def read_text(path: StrPath, message: Message, allow_unknown_field: bool = False) -> Block:
     """Parse a prototxt into `message`."""
-    try:
-        text = read_bytes(path).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise Error(f"{path} is not a prototxt: it is not UTF-8 text") from None
-    outline = _outline(text, str(path))
+    return parse_text(read_utf8(path), str(path), message, allow_unknown_field)
+
+
+def parse_text(text: str, file: str, message: Message, allow_unknown_field: bool = False) -> Block:
+    outline = _outline(text, file)
     try:
         text_format.Parse(text, message, allow_unknown_field=allow_unknown_field)
     except text_format.ParseError as error:
-        raise Error(_explain(error, str(path))) from None
+        raise Error(_explain(error, file)) from None
     return outline
 
 

@@ -1,0 +1,127 @@
+"""A study's folder, format 1.
+
+study.json  the design's identity
+runs/NAME/  result.json, curve.csv, train_test.prototxt, solver.prototxt and best.caffemodel
+runs.csv    a row for each run, rebuilt from the result.json files
+"""
+
+import fcntl
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from caffe._core import Error
+from caffe.files import read_utf8, write_new
+from caffe.study.design import Design, Run
+from caffe.tables import to_csv
+
+if TYPE_CHECKING:
+    from caffe.study.training import Result
+
+FORMAT = 1
+
+# Those of runs.csv, after the factors.
+COLUMNS = (
+    "model", "baseline", "weights", "replicate", "test_accuracy", "train_accuracy",
+    "validation_accuracy", "epoch", "final_test_accuracy", "diverged", "seed", "device", "threads",
+    "seconds", "run",
+)  # fmt: skip
+
+Row = dict[str, Any]
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_utf8(path))
+    except json.JSONDecodeError as error:
+        raise Error(f"{path} is damaged: {error}") from None
+
+
+def read_identity(folder: Path) -> dict[str, Any]:
+    identity: dict[str, Any] = _read_json(folder / "study.json")
+    if identity.pop("format", None) != FORMAT:
+        raise Error(f"{folder} was written by a newer qcaffe")
+    return identity
+
+
+def read_rows(folder: Path) -> list[Row]:
+    rows = [_read_json(path) for path in folder.glob("runs/*/result.json")]
+    return sorted(rows, key=lambda row: row["run"])
+
+
+class StudyFolder:
+    def __init__(self, path: Path, design: Design) -> None:
+        self.path, self._design = path, design
+        self.rows = {row["run"]: row for row in read_rows(path)}
+        # A design that never finished a run has left nothing to protect.
+        if self.rows:
+            stored, identity = read_identity(path), design.identity()
+            if differing := [key for key in identity if stored.get(key) != identity[key]]:
+                raise Error(
+                    f"{path} holds a study with other {', '.join(differing)}. Choose another folder"
+                )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if not (self.path / "study.json").exists() and any(
+            (self.path / n).exists() for n in ("runs", "runs.csv")
+        ):
+            raise Error(f"{self.path} has runs that are not from a study. Choose another folder")
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Error(f"another process is running the study in {self.path}") from None
+            self.rows = StudyFolder(self.path, self._design).rows
+            identity = json.dumps({"format": FORMAT} | self._design.identity(), indent=2)
+            write_new(self.path / "study.json", identity.encode(), overwrite=True)
+            self._write_table()
+            try:
+                yield
+            finally:
+                self._write_table()
+
+    def missing(self) -> list[Run]:
+        return [run for run in self._design.runs() if run.name not in self.rows]
+
+    def add(self, run: Run, result: "Result") -> None:
+        cell, partial = run.cell, self.path / ".partial"
+        about = {
+            "model": cell.model,
+            "baseline": cell.baseline,
+            "replicate": run.replicate,
+            "seed": run.seed,
+        }
+        row = cell.levels | about | result.row | {"run": run.name}
+        solver = f'net: "train_test.prototxt"\n{cell.solver}random_seed: {run.seed}\n'
+        shutil.rmtree(partial, ignore_errors=True)
+        for name, content in {
+            "train_test.prototxt": cell.net.encode(),
+            "solver.prototxt": solver.encode(),
+            "best.caffemodel": result.weights,
+            "curve.csv": to_csv(list(result.curve[0]), (point.values() for point in result.curve)),
+            "result.json": json.dumps(row, indent=2).encode(),
+        }.items():
+            write_new(partial / name, content)
+        (self.path / "runs").mkdir(exist_ok=True)
+        partial.rename(self.path / "runs" / run.name)
+        self.rows[run.name] = row
+        # A study of many short runs must not spend its time rewriting the table.
+        if time.monotonic() - self._table_time > len(self.rows) / 1000:
+            self._write_table()
+
+    def _write_table(self) -> None:
+        columns, self._table_time = [*self._design.factors, *COLUMNS], time.monotonic()
+        rows = sorted(
+            self.rows.values(), key=lambda row: (row["run"].rpartition("_")[0], row["replicate"])
+        )
+        write_new(
+            self.path / "runs.csv",
+            to_csv(columns, (map(row.get, columns) for row in rows)),
+            overwrite=True,
+        )

@@ -1,0 +1,227 @@
+"""Reads a design from a TOML file."""
+
+import inspect
+import itertools
+import json
+import math
+import runpy
+import string
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from caffe._core import Error
+from caffe.description import Description
+from caffe.errors import at_place, suggestion
+from caffe.files import StrPath, read_utf8
+from caffe.net_spec import NetSpec
+from caffe.proto import Message, caffe_pb2
+from caffe.proto.files import Block, parse_text, to_text
+from caffe.study.data import StudyData, load_data
+from caffe.study.design import Cell, Design
+from caffe.study.folder import COLUMNS
+from caffe.study.presets import PRESETS, load_preset
+from caffe.study.templates import fit_schedule
+
+MOST_RUNS = 100_000
+
+# Each key's default, which also shows its type.
+_KEYS: dict[str, Any] = {
+    "name": "",
+    "data": "",
+    "image_size": 0,
+    "validation": 0.0,
+    "net": "",
+    "builder": "",
+    "code": [],
+    "epochs": 10,
+    "test_every": 1,
+    "replicates": 5,
+    "seed": 0,
+    "factors": {},
+    "solver": {},
+    "baselines": {},
+}
+
+Values = dict[str, Any]
+
+
+def _spelled(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, bool | list) else str(value)
+
+
+def _fill(template: str, values: Values) -> str:
+    known = set(values)
+    if unknown := [
+        name for name in string.Template(template).get_identifiers() if name not in known
+    ]:
+        raise Error(f'"${{{unknown[0]}}}" is not a factor{suggestion(unknown[0], known)}')
+    return string.Template(template).safe_substitute({k: _spelled(v) for k, v in values.items()})
+
+
+def _template_net(path: Path) -> tuple[Callable[[Values], Message], set[str]]:
+    """A function from values to the net, and the names that it uses."""
+    template = read_utf8(path)
+
+    def build(values: Values) -> Message:
+        with at_place(path):
+            text = _fill(template, values)
+        return Description(net := caffe_pb2.NetParameter(), parse_text(text, str(path), net)).param
+
+    return build, set(string.Template(template).get_identifiers())
+
+
+def _builder_net(
+    reference: str, folder: Path, known: set[str]
+) -> tuple[Callable[[Values], Message], set[str]]:
+    file, _, name = reference.rpartition(":")
+    read_utf8(folder / file if file else folder / reference)
+    function = runpy.run_path(str(folder / (file or reference))).get(name)
+    if not callable(function):
+        raise Error(f'builder must be "FILE.py:FUNCTION", and "{reference}" names no function')
+    parameters = inspect.signature(function).parameters
+    used = (
+        known
+        if any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+        else known & set(parameters)
+    )
+
+    def build(values: Values) -> Message:
+        net = function(**{key: values[key] for key in used})
+        return Description(
+            net.to_proto() if isinstance(net, NetSpec) else net, Block(reference)
+        ).param
+
+    return build, used
+
+
+def _solver(settings: Values, values: Values) -> Message:
+    fields, lines = caffe_pb2.SolverParameter.DESCRIPTOR.fields_by_name, []
+    for key, value in ({"base_lr": 0.01} | settings).items():
+        if key not in fields:
+            raise Error(f'[solver] has no setting "{key}"{suggestion(key, fields)}')
+        if key.startswith(
+            ("net", "train_net", "test_", "snapshot", "max_iter", "random_seed", "weights")
+        ):
+            raise Error(f"[solver] cannot set {key}: the study does")
+        text = _fill(_spelled(value), values)
+        lines.append(
+            f"{key}: {json.dumps(text) if fields[key].type == fields[key].TYPE_STRING else text}"
+        )
+    parse_text("\n".join(lines), "[solver]", solver := caffe_pb2.SolverParameter())
+    if not solver.HasField("momentum") and solver.type not in ("AdaGrad", "RMSProp"):
+        solver.momentum = 0.9
+    return solver
+
+
+def _checked(given: Values) -> Values:
+    for key, value in given.items():
+        if key not in _KEYS:
+            raise Error(f'unknown key "{key}"{suggestion(key, _KEYS)}')
+        kind = type(_KEYS[key])
+        if type(value) is not kind and (kind, type(value)) != (float, int):
+            raise Error(f"{key} must be a {kind.__name__}, not {value!r}")
+    settings = _KEYS | given
+    if (
+        not settings["data"]
+        or not settings["factors"]
+        or bool(settings["net"]) == bool(settings["builder"])
+    ):
+        raise Error("a design needs data, [factors], and either a net or a builder")
+    if min(settings[key] for key in ("epochs", "test_every", "replicates")) < 1:
+        raise Error("epochs, test_every and replicates must be at least 1")
+    for name, levels in settings["factors"].items():
+        if (
+            not isinstance(levels, list)
+            or not levels
+            or len({_spelled(x) for x in levels}) < len(levels)
+        ):
+            raise Error(f'factor "{name}" needs a list of different levels')
+        if name.lower() in COLUMNS:
+            raise Error(f'a factor cannot be called "{name}", which is a column of runs.csv')
+    if math.prod(map(len, settings["factors"].values())) * settings["replicates"] > MOST_RUNS:
+        raise Error(f"a study has at most {MOST_RUNS:,} runs")
+    return settings
+
+
+def _cells(settings: Values, folder: Path, data: StudyData) -> list[Cell]:
+    factors = settings["factors"]
+    facts = dict(
+        zip(("classes", "channels", "height", "width"), (data.classes, *data.shape), strict=True)
+    )
+    if settings["net"]:
+        build, used = _template_net(folder / settings["net"])
+    else:
+        build, used = _builder_net(settings["builder"], folder, {*facts, *factors})
+    in_solver = set(
+        string.Template(" ".join(map(_spelled, settings["solver"].values()))).get_identifiers()
+    )
+    if unused := [name for name in factors if name not in used | in_solver]:
+        raise Error(
+            f'nothing uses the factor "{unused[0]}": put ${{{unused[0]}}} in the net or [solver]'
+        )
+
+    def cell(make: Callable[[Values], Message], levels: Values, model: str = "") -> Cell:
+        net, solver = make(facts | levels), _solver(settings["solver"], facts | levels)
+        fit_schedule(solver, net, data, settings["epochs"])
+        return Cell(
+            {k: _spelled(v) for k, v in levels.items()},
+            to_text(net),
+            to_text(solver),
+            model,
+            bool(model),
+        )
+
+    def crossed(names: list[str]) -> list[Values]:
+        return [
+            dict(zip(names, c, strict=True))
+            for c in itertools.product(*(factors[n] for n in names))
+        ]
+
+    cells = [cell(build, levels) for levels in crossed(list(factors))]
+    for model, file in settings["baselines"].items():
+        make, own = _template_net(folder / str(file))
+        cells += [
+            cell(make, levels, model)
+            for levels in crossed([n for n in factors if n in own | in_solver])
+        ]
+    return cells
+
+
+def load_design(
+    design: StrPath,
+    epochs: int | None = None,
+    replicates: int | None = None,
+    data: str | None = None,
+) -> Design:
+    """The preset "mnist" or "cifar10", or a TOML file. The other arguments override it."""
+    if any(count is not None and count < 1 for count in (epochs, replicates)):
+        raise Error("epochs and replicates must be at least 1")
+    if design in PRESETS:
+        return load_preset(str(design), epochs, replicates, data)
+    path = Path(design)
+    if not path.exists():
+        raise Error(
+            f'"{design}" is neither mnist, cifar10 nor a file{suggestion(str(design), PRESETS)}'
+        )
+    text, overrides = read_utf8(path), {"epochs": epochs, "replicates": replicates, "data": data}
+    with at_place(path):
+        try:
+            settings = _checked(tomllib.loads(text) | {k: v for k, v in overrides.items() if v})
+        except tomllib.TOMLDecodeError as error:
+            raise Error(str(error)) from None
+        folder = Path() if data else path.parent
+        images = load_data(settings["data"], folder, settings["validation"], settings["image_size"])
+        return Design(
+            settings["name"] or path.stem,
+            {name: list(map(_spelled, levels)) for name, levels in settings["factors"].items()},
+            _cells(settings, path.parent, images),
+            images,
+            settings["replicates"],
+            settings["epochs"],
+            settings["test_every"],
+            "validation" if settings["validation"] else "final",
+            settings["seed"],
+            {Path(file).name: read_utf8(path.parent / file) for file in map(str, settings["code"])},
+        )

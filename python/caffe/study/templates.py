@@ -1,0 +1,46 @@
+"""Fits a design's net and solver to the study's data."""
+
+import math
+
+from caffe._core import Error
+from caffe.proto import Message, caffe_pb2
+from caffe.study.data import StudyData
+
+
+def data_layers(net: Message, phase: int) -> list[Message]:
+    """The Data layers that a phase reads."""
+    return [
+        layer
+        for layer in net.layer
+        if layer.type == "Data"
+        and (
+            not layer.include
+            or any(not r.HasField("phase") or r.phase == phase for r in layer.include)
+        )
+        and not any(r.HasField("phase") and r.phase == phase for r in layer.exclude)
+    ]
+
+
+def batch_size(net: Message, phase: int) -> int:
+    layers = data_layers(net, phase)
+    if len(layers) != 1 or not layers[0].data_param.batch_size:
+        raise Error(
+            f"the net needs one Data layer with a batch_size in phase {caffe_pb2.Phase.Name(phase)}"
+        )
+    return int(layers[0].data_param.batch_size)
+
+
+def epoch_length(solver: Message, net: Message, data: StudyData) -> int:
+    images = batch_size(net, caffe_pb2.TRAIN) * max(int(solver.iter_size), 1)
+    return math.ceil(data.size("train") / images)
+
+
+def fit_schedule(solver: Message, net: Message, data: StudyData, epochs: int) -> None:
+    """Set the run's length. Without a policy, the rate is cut tenfold at 70% and 90% of it."""
+    solver.max_iter = length = epochs * epoch_length(solver, net, data)
+    if not solver.lr_policy:
+        solver.MergeFrom(
+            caffe_pb2.SolverParameter(
+                lr_policy="multistep", gamma=0.1, stepvalue=[length * 7 // 10, length * 9 // 10]
+            )
+        )
