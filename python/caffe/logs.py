@@ -4,6 +4,8 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 
 
@@ -23,6 +25,16 @@ log = logging.getLogger("caffe")
 log.propagate = False
 log.addHandler(GlogHandler())
 log.setLevel(_LEVELS.get(os.environ.get("GLOG_minloglevel", ""), logging.INFO))  # noqa: SIM112
+
+
+@contextmanager
+def only_warnings() -> Iterator[None]:
+    level = log.level
+    log.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def describe_output(name: str, value: float, loss_weight: float) -> str:

@@ -1,7 +1,6 @@
 """caffe study run and caffe study report."""
 
 import argparse
-import logging
 import shlex
 import sys
 import time
@@ -11,7 +10,6 @@ from typing import Any
 from caffe import study
 from caffe._core import Error
 from caffe.cli.flags import listed
-from caffe.logs import log
 from caffe.study.folder import Row, StudyFolder
 
 
@@ -71,7 +69,6 @@ def run(options: argparse.Namespace) -> None:
         raise Error("study run needs --out DIR")
     if (options.cpu and options.gpu) or (options.jobs is not None and options.jobs < 1):
         raise Error("give --cpu or --gpu but not both, and at least 1 for --jobs")
-    log.setLevel(max(log.level, logging.WARNING))
     design = study.load_design(options.design, options.epochs, options.replicates, options.data)
     resources = study.Resources(
         "none" if options.cpu else options.gpu, options.jobs, options.scheduler

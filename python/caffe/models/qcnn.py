@@ -42,6 +42,9 @@ RECIPES = {
     "cifar10": Recipe(100, 600, 4e-3, (125.3, 123.0, 113.9)),
 }
 
+# Channel-wise He quadruples the variance in each layer, and unclipped, MNIST's first steps diverge.
+MNIST_GRADIENT_CLIP = 10
+
 _CIFAR_WIDTHS = {"1": (16, 16, 32), "1-2": (8, 8, 16), "1-4": (4, 4, 8)}
 _WIDTHS = {
     ("mnist", "QIP"): {"1": (10, 25, 256), "1-2": (5, 13, 128), "1-4": (3, 6, 64)},
@@ -206,5 +209,7 @@ def build(
         _deploy(model, filler, data_set),
         _solver(recipe, data_set, epochs, augment),
     )
+    if model.family == "mnist" and filler["type"] == "channelwise_he":
+        project.solver.clip_gradients = MNIST_GRADIENT_CLIP
     project.train_test.name = project.deploy.name = name
     return project

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from caffe.logs import only_warnings
 from caffe.proto import caffe_pb2
 from caffe.proto.files import parse_text
 from caffe.study.design import Design, Run
@@ -56,6 +57,7 @@ def _seconds_for(run: Run, design: Design, resources: Resources) -> float:
     return step * run.epochs * trainers[0].epoch_length + image * images
 
 
+@only_warnings()
 def estimate_seconds(
     design: Design, runs: list[Run] | None = None, resources: Resources | None = None
 ) -> float:

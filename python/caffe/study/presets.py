@@ -6,7 +6,7 @@ from pathlib import Path
 from caffe import models
 from caffe._core import Error
 from caffe.data import catalogue
-from caffe.models.qcnn import RECIPES
+from caffe.models.qcnn import MNIST_GRADIENT_CLIP, RECIPES
 from caffe.proto.files import to_text
 from caffe.study.data import StudyData, load_data
 from caffe.study.design import Cell, Design
@@ -24,22 +24,19 @@ BASELINE = "CONV-ReLU-IP"
 PRESETS = {"mnist": (10, 1), "cifar10": (8, 2)}
 
 _EVALUATION_BATCH = 500
+_SET_BY_THE_STUDY = (
+    "net", "test_iter", "test_interval", "display", "snapshot", "snapshot_prefix", "lr_policy",
+    "stepvalue",
+)  # fmt: skip
 
 
 def _cell(family: str, model: str, levels: dict[str, str], data: StudyData, epochs: int) -> Cell:
     named_set = data.name if data.name in catalogue.DATA_SETS else None
     project = models.build(f"{family}/{model}", levels["initialisation"], named_set)
     project.train_test.layer[1].data_param.batch_size = _EVALUATION_BATCH
-    for field in (
-        "net",
-        "test_iter",
-        "test_interval",
-        "display",
-        "snapshot",
-        "snapshot_prefix",
-        "lr_policy",
-        "stepvalue",
-    ):
+    if family == "mnist":  # in every cell, so that the cells differ only in their factors
+        project.solver.clip_gradients = MNIST_GRADIENT_CLIP
+    for field in _SET_BY_THE_STUDY:
         project.solver.ClearField(field)
     fit_schedule(project.solver, project.train_test, data, epochs)
     return Cell(

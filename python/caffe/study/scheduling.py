@@ -10,6 +10,7 @@ from pathlib import Path
 
 from caffe import _core, device
 from caffe.files import StrPath
+from caffe.logs import only_warnings
 from caffe.study.data import StudyData
 from caffe.study.design import Design, Run
 from caffe.study.folder import Row, StudyFolder
@@ -75,6 +76,7 @@ def _locally(runs: list[Run], data: StudyData, resources: Resources) -> Finished
         pool.shutdown(cancel_futures=True)
 
 
+@only_warnings()
 def run(
     design: Design,
     out: StrPath,

@@ -39,10 +39,11 @@ def _load_code(code: dict[str, str]) -> None:
     """Make the design's layers available on this machine, which may have none of its files."""
     folder = cache_folder("CAFFE_KERNEL_DIR", "kernels").absolute() / digest(code)
     with _loading_code:
-        if not code or str(folder) in sys.path:
+        if not code or sys.path[0] == str(folder):
             return
         for name, text in code.items():
             write_new(folder / name, text.encode(), overwrite=True)
+            sys.modules.pop(name.removesuffix(".py"), None)  # an earlier study's, on a worker
             if name.endswith(".cpp"):
                 load_plugin(folder / name)
         sys.path.insert(0, str(folder))
@@ -83,6 +84,9 @@ class Trainer:
         parse_text(self._run.cell.net, "net", net := caffe_pb2.NetParameter())
         for layer in data_layers(net, phase):
             layer.data_param.source = source
+            # Class folders and many arrays come sorted by label.
+            if phase == TRAIN and not layer.data_param.HasField("shuffle"):
+                layer.data_param.shuffle = True
         return net
 
     def scorers(self, split: str) -> list[tuple[Net, int, int]]:

@@ -111,8 +111,9 @@ def _paper_section(results: Results, preset: str, plots: _Plots) -> dict[str, An
         (f"figure-{3 if preset == 'mnist' else 5}{'ab'[i]}", [term])
         for i, term in enumerate(terms[preset])
     ]
+    shown.append(("figure-6", [(paper.INIT,), (paper.WEIGHTS,)]))
     images = []
-    for name, group in (*shown, ("figure-6", [(paper.INIT,), (paper.WEIGHTS,)])):
+    for name, group in shown:
         if comparisons := [c for term in group if (c := evidence.compare(*term))]:
             images.append(plots.add(name, figures.intervals(comparisons, results.response)))
     return {

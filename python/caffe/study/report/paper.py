@@ -104,7 +104,10 @@ class Evidence:
             next(n for n in names if n.startswith("CONV") == flag) for flag in (False, True)
         )
         difference, p = comparison.difference(ours, real)
-        return p >= ALPHA, f"{ours} less {real}: {100 * difference:+.2f} points, {p_value(p)}"
+        return (
+            p >= ALPHA or difference > 0,
+            f"{ours} less {real}: {100 * difference:+.2f} points, {p_value(p)}",
+        )
 
     def peak_sooner(self, share: float) -> Verdict:
         cells = self.runs.groupby(["model", INIT], observed=True)["epoch"].mean()
@@ -115,7 +118,7 @@ class Evidence:
 
 
 _Test = Callable[[Evidence], Verdict]
-_SIMILAR = "The best quaternion models are as accurate as the real-valued one."
+_SIMILAR = "The best quaternion models are at least as accurate as the real-valued one."
 _CLAIMS: dict[str, dict[str, _Test]] = {
     "mnist": {
         "The four factors do not interact all together.": lambda e: e.interacts(
