@@ -217,7 +217,7 @@ Pool::Pool(Method method, const Shape& input, const Shape& kernel, const Shape& 
     // With any padding, Caffe drops a last window that starts in it.
     const Index last = room / stride[a];
     const bool dropped = pad != Shape{0, 0} && last * stride[a] >= input[2 + a] + pad[a];
-    (a == 0 ? rows : columns) = {input[2 + a], last + !dropped, kernel[a], stride[a], pad[a]};
+    (a == 0 ? rows : columns) = Axis{input[2 + a], last + !dropped, kernel[a], stride[a], pad[a]};
   }
 }
 
