@@ -11,14 +11,15 @@ struct Clock {
 // The host sends a run's rates at once, so that the device need not wait for it in between.
 struct StartIteration {
   CAFFE_KERNEL;
-  float* schedule;  // the next iteration, then the rate of each
+  float* schedule;  // the next iteration, their number, then the rate of each
   float gradient_scale;
   Clock* clock;
   float* losses;
 
   CAFFE_INLINE void operator()(Index) const {
-    const int iteration = int(schedule[0]++);
-    *clock = {iteration, schedule[1 + iteration], gradient_scale};
+    const int iteration = int(schedule[0]);
+    schedule[0] = float(iteration + 1 < int(schedule[1]) ? iteration + 1 : 0);
+    *clock = {iteration, schedule[2 + iteration], gradient_scale};
     losses[iteration] = 0;
   }
 };
@@ -126,6 +127,7 @@ struct Update {
 #ifndef CAFFE_DEVICE_CODE
 
 #include <algorithm>
+#include <utility>
 
 #include "core/solver.hpp"
 
@@ -150,7 +152,7 @@ Rule rule_of(const Params& params) {
 Solver::Solver(std::shared_ptr<Net> net, Params params)
     : net_(std::move(net)),
       params_(std::move(params)),
-      schedule_(make_buffer(1 + kMostIterationsPerRun)),
+      schedule_(make_buffer(2 + kMostIterationsPerRun)),
       losses_(make_buffer(kMostIterationsPerRun)) {
   for (int block = 0; block <= rule_of(params_).keeps_two(); ++block) {
     for (const Learnable& learnable : net_->learnables()) {
@@ -166,14 +168,17 @@ Routine Solver::routine() {
 
 void Solver::schedule(std::span<const float> rates) {
   require(std::ssize(rates) <= kMostIterationsPerRun, "too many iterations for one run");
+  if (std::ranges::equal(std::exchange(finished_rates_, {}), rates)) return;
   float* const schedule = schedule_->overwrite();
   schedule[0] = 0;
-  std::ranges::copy(rates, schedule + 1);
+  schedule[1] = float(rates.size());
+  std::ranges::copy(rates, schedule + 2);
 }
 
 std::vector<float> Solver::run(std::span<const float> rates) {
   schedule(rates);
   net_->executor().run(routine(), std::ssize(rates));
+  finished_rates_.assign(rates.begin(), rates.end());
   iteration += std::ssize(rates);
   return {losses_->read(), losses_->read() + rates.size()};
 }

@@ -44,6 +44,8 @@ class Solver {
   Params params_;
   Blobs history_;
   BufferPtr schedule_, losses_;
+  // A finished schedule rewinds itself, so the next run at the same rates needs no upload.
+  std::vector<float> finished_rates_;
 };
 
 }  // namespace caffe
