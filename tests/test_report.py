@@ -134,6 +134,8 @@ def test_level_names_stay_text():
         lambda t: t.to_csv(index=False, decimal=","),
         lambda t: "\ufeffMy results,,\n,,\n" + t.to_csv(index=False, lineterminator="\r\n,,\r\n"),
         lambda t: t.rename(columns=str.upper).to_csv(index=False).replace("hot", " HOT ", 5),
+        lambda t: t.to_csv(index=False).replace("one", "one.", 2).replace("two", "\uff54wo", 2),
+        lambda t: t.assign(seed=t.index % 4).to_csv(index=False).replace("material", "model"),
     ],
 )
 def test_spreadsheets_give_the_same_table(saved):

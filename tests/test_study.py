@@ -18,7 +18,7 @@ from caffe import study
 from caffe.cli import main
 from caffe.study.data import load_data
 from caffe.study.folder import StudyFolder
-from support import ROOT, write
+from support import ROOT, run_python, write
 
 NET = """
 layer { name: "data" type: "Data" top: "data" top: "label" data_param { batch_size: 16 } }
@@ -166,6 +166,14 @@ def design_with_code(gain=1, **overrides):
 def test_edited_code_is_not_mistaken_for_the_old():
     assert study.run(design_with_code(1), "one", CPU)[0]["train_accuracy"] > 0.6
     assert study.run(design_with_code(0), "zero", CPU)[0]["train_accuracy"] < 0.45
+
+
+def test_a_plugin_layer_is_a_level():
+    shutil.copy(ROOT / "examples" / "softsign.cpp", ".")
+    design('code = ["softsign.cpp"]', FACTORS.replace("FQReLU", "Softsign"))
+    result = run_python("-m", "caffe", "study", "run", "design.toml", "--out=out")
+    assert result.returncode == 0, result.stderr
+    assert [row["activation"] for row in read("out/runs.csv")].count("Softsign") == 4
 
 
 def test_dask_workers_survive_a_kill_and_match_a_local_run(tmp_path):

@@ -75,15 +75,19 @@ def run(options: argparse.Namespace) -> None:
     )
     if options.dry_run:
         return _dry_run(design, options, resources)
-    with (progress := _Progress()).bar:
-        study.run(design, options.out, resources, progress)
+    try:
+        with (progress := _Progress()).bar:
+            study.run(design, options.out, resources, progress)
+    except KeyboardInterrupt:
+        print("Stopped. The same command carries on from here.", file=sys.stderr)
+        raise
     print(f"The results are in {options.out / 'runs.csv'}. For the report:")
     print(f"  caffe study report {shlex.quote(str(options.out))}")
 
 
 def report(options: argparse.Namespace) -> None:
     """Analyse a study folder or a CSV file."""
-    if not options.out and not options.results.is_dir():
+    if not options.out and options.results.is_file():
         raise Error("a report on a CSV file needs --out DIR")
     out = options.out or options.results / "report"
     print(

@@ -7,6 +7,7 @@ import math
 import runpy
 import string
 import tomllib
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -121,7 +122,7 @@ def _checked(given: Values) -> Values:
             raise Error(f'unknown key "{key}"{suggestion(key, _KEYS)}')
         kind = type(_KEYS[key])
         if type(value) is not kind and (kind, type(value)) != (float, int):
-            raise Error(f"{key} must be a {kind.__name__}, not {value!r}")
+            raise Error(f"{key} must be of type {kind.__name__}, not {value!r}")
     settings = _KEYS | given
     if (
         not settings["data"]
@@ -186,6 +187,8 @@ def _cells(settings: Values, folder: Path, data: StudyData) -> list[Cell]:
             cell(make, levels, model)
             for levels in crossed([n for n in factors if n in own | in_solver])
         ]
+    if repeated := [name for name, count in Counter(c.name for c in cells).items() if count > 1]:
+        raise Error(f'two cells would both be called "{repeated[0]}". Rename a level')
     return cells
 
 

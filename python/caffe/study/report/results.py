@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from caffe.tables import from_cell
 
 MOST_CELLS = 1000
 _USUAL_RESPONSE = "test_accuracy"
+_NOT_FACTORS = ("baseline", "rep", "repeat", "replicate", "run", "seed", "trial")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -34,7 +36,8 @@ class Results:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_]+", "_", name.strip().casefold())
+    """The same for spellings that a reader takes for one name."""
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).casefold().rstrip("."))
 
 
 def _column(name: str, columns: Sequence[str]) -> str:
@@ -81,6 +84,8 @@ def _read_csv(path: Path, response: str) -> pd.DataFrame:
         cells = [(row + [""] * len(header))[: len(header)] for row in body.values()]
         table = pd.DataFrame(cells, pd.Index(list(body)), pd.Index(header))
         return table.loc[:, table.columns != ""]
+    if not widest:
+        raise Error(f"{path} is empty")
     hint = (
         suggestion(response, widest)
         or f". Choose one of {', '.join(filter(None, widest))} with --response"
@@ -118,16 +123,20 @@ def _from_csv(path: Path, response: str, factors: Sequence[str]) -> Results:
     table[response] = _numbers(table[response], path)
     chosen = [_column(name, list(table.columns)) for name in factors]
     if not chosen:
-        labels = table.drop(
-            columns=[c for c in table if c == response or _key(str(c)) in folder.COLUMNS]
-        )
-        chosen = [str(c) for c in labels if 1 < labels[c].nunique() <= min(12, len(table) / 2)]
+        is_ours = set(folder.COLUMNS) <= set(table.columns)
+        skipped = {_key(response), *(folder.COLUMNS if is_ours else _NOT_FACTORS)}
+        chosen = [
+            name
+            for name in table.columns
+            if _key(name) not in skipped
+            and 1 < table[name].map(_key).nunique() <= min(12, len(table) / 2)
+        ]
         notes.append(
             f"The factors were taken to be {', '.join(chosen)}. Choose others with --factors."
         )
     for name in chosen:
-        # Levels that differ only in letter case are one level, spelled as it first appears.
-        table[name] = table[name].groupby(table[name].str.casefold()).transform("first")
+        # A level is spelled as it first appears.
+        table[name] = table[name].groupby(table[name].map(_key)).transform("first")
     table = table.rename(
         columns=lambda c: _key(c) if _key(c) in ("baseline", "model") and c not in chosen else c
     )
