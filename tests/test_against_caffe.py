@@ -18,6 +18,7 @@ NOT_IN_CAFFE_1 = {
     "Swish",
     "FQReLU",
     "SQReLU",
+    "PHM",
     "QFC",
     "QIP",
     "QuaternionConvolution",

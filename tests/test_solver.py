@@ -63,6 +63,15 @@ def test_sgd_follows_its_definition(extra, device, plan):
         ('"inv" gamma: 0.1 power: 0.75', lambda i: (1 + 0.1 * i) ** -0.75),
         ('"poly" power: 2 max_iter: 10', lambda i: (1 - i / 10) ** 2),
         ('"sigmoid" gamma: -1 stepsize: 4', lambda i: 1 / (1 + np.exp(i - 4))),
+        ('"cosine" max_iter: 10', lambda i: np.cos(np.pi * i / 20) ** 2),
+        (
+            '"cosine" max_iter: 8 warmup_iter: 4',
+            lambda i: [0.25, 0.5, 0.75, 1, 1, 0.853553, 0.5, 0.146447][i],
+        ),
+        (
+            '"multistep" gamma: 0.1 stepvalue: 5 warmup_iter: 2',
+            lambda i: [0.5, 1, 1, 1, 1, 0.1, 0.1, 0.1][i],
+        ),
         (
             '"multistep" gamma: 0.5 stepvalue: [2, 2, 6]',
             lambda i: 0.5 ** sum(i >= s for s in (2, 3, 6)),

@@ -10,7 +10,7 @@ from caffe.files import StrPath, replacing
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.upgrade import upgrade_net
 
-_QUATERNION_TYPES = {"QFC", "QIP", "FQReLU", "SQReLU"}
+_QUATERNION_TYPES = {"PHM", "QFC", "QIP", "FQReLU", "SQReLU"}
 _COLOURS = {
     "Convolution": "#ff9896",
     "Deconvolution": "#ff9896",

@@ -1,4 +1,4 @@
-"""Caffe's learning-rate policies."""
+"""Caffe's learning-rate policies, cosine decay and warm-up."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,7 +7,7 @@ from caffe._core import Error
 from caffe.errors import suggestion
 from caffe.proto import Message
 
-POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid")
+POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid", "cosine")
 
 
 def check_policy(param: Message) -> None:
@@ -21,6 +21,8 @@ def check_policy(param: Message) -> None:
         raise Error(f'lr_policy "{policy}" needs a positive stepsize')
     if policy == "poly" and param.max_iter <= 0:
         raise Error('lr_policy "poly" needs a positive max_iter')
+    if policy == "cosine" and param.max_iter <= param.warmup_iter:
+        raise Error('lr_policy "cosine" needs a max_iter that is greater than warmup_iter')
 
 
 def steps_taken(param: Message, iterations: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -48,8 +50,13 @@ def rates(param: Message, first: int, count: int) -> list[float]:
             factors = np.maximum(1 - i / param.max_iter, 0) ** param.power
         case "sigmoid":
             factors = np.exp(-np.logaddexp(0, -param.gamma * (i - param.stepsize)))
+        case "cosine":
+            progress = (i - param.warmup_iter) / (param.max_iter - param.warmup_iter)
+            factors = (1 + np.cos(np.pi * progress.clip(0, 1))) / 2
         case _:
             factors = np.ones(count)
+    if param.warmup_iter:
+        factors = factors * np.minimum((i + 1) / param.warmup_iter, 1)
     return list((param.base_lr * factors).tolist())
 
 

@@ -90,6 +90,7 @@ LAYERS = [
     case("Pooling", [(1, 2, 6, 7)], "pooling_param { pool: AVE kernel_size: 3 stride: 2 pad: 1 }"),
     case("Power", [Positive(IMAGE)], "power_param { power: 1.5 scale: 2 shift: 1 }"),
     case("Power", [IMAGE], "power_param { power: 2 }"),
+    case("PHM", [IMAGE], "phm_param { num_output: 6 n: 2 }"),
     case("Python", [IMAGE], 'python_param { module: "python_layers" layer: "Amplify" param_str: "3" }'),
     case("QFC", [IMAGE], "inner_product_param { num_output: 2 }"),
     case("QIP", [IMAGE], "inner_product_param { num_output: 2 }"),

@@ -22,6 +22,9 @@ def multiply_adds(net: Net, index: int) -> int:
     if layer.type in ("InnerProduct", "QFC", "QIP"):
         inputs = layer.blobs[0].count // int(param.inner_product_param.num_output)
         return inputs * net._blobs[wiring.top[0]].count
+    if layer.type == "PHM":
+        n, _, inputs = layer.blobs[1].shape
+        return n * inputs * net._blobs[wiring.top[0]].count
     return 0
 
 
