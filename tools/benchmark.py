@@ -205,11 +205,9 @@ def main() -> None:
         for name in options.models:
             error = check(name, write_solver(name, options.batch, folder))
             times = measure(name, options, folder)
-            best = min(
-                (times[mode] for mode in ("eager", "tuned") if mode in times), default=np.nan
-            )
+            best = min((times[mode] for mode in ("eager", "tuned") if mode in times), default=0)
             cells = [f"{seconds * 1e6:,.0f}" for seconds in times.values()]
-            speed_up = f"{best / times['caffe train']:.1f}x"
+            speed_up = f"{best / times['caffe train']:.1f}x" if best else ""
             print("|", " | ".join([name, f"{error:.0e}", *cells, speed_up]), "|", flush=True)
 
 

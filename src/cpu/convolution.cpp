@@ -128,7 +128,8 @@ void record_correlation(Recorder& recorder, const Correlation& product, int thre
   const float* const weights = recorder.once(packing_key(product), [&] {
     float* const packed = recorder.scratch(shape.groups * panels.size());
     recorder.add(PackWeightsJob{shape, algebra, panels, product.weights, packed},
-                 {kernels().pack_weights, shape.groups * panels.count() * channels,
+                 {kernels().pack_weights,
+                  shape.groups * panels.count() * ceil_div(channels, PackWeightsJob::kBlock),
                   shape.groups * panels.size()},
                  {});
     return packed;

@@ -21,22 +21,34 @@ template <int Element>
 CAFFE_INLINE void run(const PackWeightsJob& job, Index unit) {
   const Convolution& shape = job.shape;
   const Index sources = elements(job.algebra, shape.source_channels());
-  const Index source = unit % sources, panel = unit / sources % job.panels.count();
-  const Index group = unit / sources / job.panels.count(), width = job.panels.width(panel);
+  const Index blocks = ceil_div(sources, PackWeightsJob::kBlock);
+  const Index begin = unit % blocks * PackWeightsJob::kBlock;
+  const Index end = lesser(begin + PackWeightsJob::kBlock, sources);
+  const Index panel = unit / blocks % job.panels.count();
+  const Index group = unit / blocks / job.panels.count(), width = job.panels.width(panel);
   const Range targets = channels_of<Element>(job.panels, panel, shape.target_channels());
+  const Index count = Element == 1 ? targets.count : targets.count / 4;
   float* const first = job.packed + group * job.panels.size() + job.panels.start(panel);
   for (Index tap = 0; tap < shape.window.taps(); ++tap) {
-    float* const row = first + (tap * sources + source) * width;
-    Vector{}.store(row + width - kLanes);
-    if constexpr (Element == 1) {
-      for (Index i = 0; i < targets.count; ++i) {
-        row[i] = shape.real_weight(job.weights, group, targets.first + i, source, tap);
-      }
-    } else {
-      for (Index i = 0; i < targets.count / 4; ++i) {
+    const auto row = [&](Index source) { return first + (tap * sources + source) * width; };
+    const auto pack = [&](Index source, Index i) {
+      if constexpr (Element == 1) {
+        row(source)[i] = shape.real_weight(job.weights, group, targets.first + i, source, tap);
+      } else {
         const Quad w =
             shape.quaternion_weight(job.weights, group, targets.first / 4 + i, source, tap);
-        store_mixed(mix_left(w), row + 8 * i);
+        store_mixed(mix_left(w), row(source) + 8 * i);
+      }
+    };
+    for (Index source = begin; source < end; ++source) Vector{}.store(row(source) + width - kLanes);
+    // The inner loop follows the blob's rows, which may all fall in one set of the cache.
+    if (shape.window.transposed) {
+      for (Index source = begin; source < end; ++source) {
+        for (Index i = 0; i < count; ++i) pack(source, i);
+      }
+    } else {
+      for (Index i = 0; i < count; ++i) {
+        for (Index source = begin; source < end; ++source) pack(source, i);
       }
     }
   }

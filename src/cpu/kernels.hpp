@@ -49,8 +49,9 @@ struct PixelClass {
   Index first_target, targets, first_term, terms;
 };
 
-// A unit is a group, a panel and a source channel.
+// A unit is a group, a panel and a block of source channels.
 struct PackWeightsJob {
+  static constexpr Index kBlock = 16;
   Convolution shape;
   Algebra algebra;
   Panels panels;
