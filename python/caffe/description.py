@@ -73,6 +73,15 @@ def _is_included(layer: PlacedLayer, state: Message) -> bool:
     return not any(_meets(rule, state) for rule in exclude)
 
 
+def may_run_in(layer: Message, phase: int) -> bool:
+    """Judges by the phases in a layer's rules alone, for when no stage or level is known."""
+    if any(rule.HasField("phase") and rule.phase == phase for rule in layer.exclude):
+        return False
+    return not layer.include or any(
+        not rule.HasField("phase") or rule.phase == phase for rule in layer.include
+    )
+
+
 def _unknown_types(layers: Iterable[Message]) -> list[str]:
     return sorted({layer.type for layer in layers}.difference(_core.layer_types()))
 

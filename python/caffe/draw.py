@@ -6,7 +6,8 @@ from typing import Any
 import pydot
 
 from caffe._core import Error
-from caffe.files import StrPath, replacing
+from caffe.description import may_run_in
+from caffe.files import StrPath, write_new
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.upgrade import upgrade_net
 
@@ -60,11 +61,7 @@ def get_pydot_graph(
     graph = pydot.Dot(_quoted(net.name or "Net"), graph_type="digraph", rankdir=rankdir)
     blobs: dict[str, str] = {}
     for index, layer in enumerate(net.layer):
-        left_out = any(rule.HasField("phase") and rule.phase == phase for rule in layer.exclude)
-        left_out |= bool(layer.include) and all(
-            r.HasField("phase") and r.phase != phase for r in layer.include
-        )
-        if phase is not None and left_out:
+        if phase is not None and not may_run_in(layer, phase):
             continue
         rates = [f"lr_mult: {', '.join(f'{p.lr_mult:g}' for p in layer.param)}"]
         lines = [
@@ -116,5 +113,4 @@ def draw_net_to_file(
     display_lrm: bool = False,
 ) -> None:
     picture = draw_net(caffe_net, rankdir, Path(filename).suffix[1:], phase, display_lrm)
-    with replacing(filename) as file:
-        file.write(picture)
+    write_new(filename, picture, overwrite=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from caffe import _core
 from caffe._core import Error
-from caffe.files import StrPath, cache_folder, read_bytes, replacing
+from caffe.files import StrPath, cache_folder, read_bytes, write_new
 from caffe.installation import INCLUDE_FOLDER, LIBRARY, sources_digest
 
 _FLAGS = "-std=c++20 -O3 -shared -fPIC -ffp-contract=fast -fno-math-errno -Wno-psabi"
@@ -26,8 +26,7 @@ def _build(path: StrPath) -> Path:
     library = source.with_suffix(".so")
     if library.exists() and source.exists():
         return library
-    with replacing(source) as file:
-        file.write(content)
+    write_new(source, content, overwrite=True)
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
         output = Path(scratch, library.name)

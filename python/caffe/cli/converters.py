@@ -2,7 +2,6 @@
 
 import argparse
 import random
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from caffe import device
 from caffe._core import Error
 from caffe.cli.flags import listed
 from caffe.data import images
-from caffe.data.databases import require_new, write_database
+from caffe.data.databases import Entries, require_new, write_database
 from caffe.data.readers import DatabaseReader
 from caffe.description import Description
 from caffe.errors import at_place, suggestion
@@ -22,8 +21,6 @@ from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import array_to_datum
 from caffe.proto.files import read_binary, read_text, to_text
 from caffe.proto.upgrade import upgrade_net, upgrade_solver
-
-Entries = Iterator[tuple[bytes, bytes]]
 
 
 def _image_datum(path: str, label: int, options: argparse.Namespace) -> Message:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from caffe._core import Error
-from caffe.files import read_lines, replacing
+from caffe.files import read_lines, write_new
 from caffe.tables import to_csv
 
 # The points of each curve, by net and name.
@@ -87,6 +87,5 @@ def plot(options: argparse.Namespace) -> None:
     for path, content in ((picture, _picture(logs, picture.suffix[1:])), (table, _table(logs))):
         if path.resolve() in {log.resolve() for log in logs}:
             raise Error(f"{path} is one of the logs")
-        with replacing(path) as file:
-            file.write(content)
+        write_new(path, content, overwrite=True)
         print(f"Wrote {path}")

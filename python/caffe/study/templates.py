@@ -3,22 +3,14 @@
 import math
 
 from caffe._core import Error
+from caffe.description import may_run_in
 from caffe.proto import Message, caffe_pb2
 from caffe.study.data import StudyData
 
 
 def data_layers(net: Message, phase: int) -> list[Message]:
     """The Data layers that a phase reads."""
-    return [
-        layer
-        for layer in net.layer
-        if layer.type == "Data"
-        and (
-            not layer.include
-            or any(not r.HasField("phase") or r.phase == phase for r in layer.include)
-        )
-        and not any(r.HasField("phase") and r.phase == phase for r in layer.exclude)
-    ]
+    return [layer for layer in net.layer if layer.type == "Data" and may_run_in(layer, phase)]
 
 
 def batch_size(net: Message, phase: int) -> int:

@@ -22,13 +22,6 @@ struct MoveBlocks {
   }
 };
 
-struct Accumulate {
-  CAFFE_KERNEL;
-  const float* values;
-  Accumulator gradient;
-  CAFFE_INLINE void operator()(Index i) const { gradient.add(i, values[i]); }
-};
-
 }  // namespace caffe
 
 #ifndef CAFFE_DEVICE_CODE
@@ -88,7 +81,8 @@ class PHMLayer : public ProductLayer {
     float* const step = inner.bottom[0].diff = recorder.scratch(weights.count());
     mixing().backward(recorder, inner);
     if (weights.wants_gradient) {
-      recorder.map(weights.count(), Accumulate{step, recorder.accumulator(weights.diff)});
+      float* const total = recorder.started(weights.diff, weights.count());
+      recorder.add(weights.count(), total, step, total);
     }
   }
 
