@@ -44,6 +44,13 @@ CAFFE_INLINE float hyperbolic_tangent(float x) {
   return square < 0.01f ? x * (1 + square * (square * (2.f / 15) - 1.f / 3)) : far;
 }
 
+struct TanH {
+  CAFFE_KERNEL;
+
+  CAFFE_INLINE float value(float x) const { return hyperbolic_tangent(x); }
+  CAFFE_INLINE float slope_from_output(float y) const { return 1 - y * y; }
+};
+
 // log(1 + exp(x)), without overflow.
 CAFFE_INLINE float softplus(float x) { return greater(x, 0.f) + logf(1 + expf(-fabsf(x))); }
 

@@ -18,24 +18,30 @@ from caffe.solver import Monitor, Scores, Solver
 _STATUS = "loss {loss}  accuracy {accuracy}  {speed} images/s"
 
 
+def new_bar(*columns: str | progress.ProgressColumn, disable: bool = False) -> progress.Progress:
+    """A bar and these columns on standard error. Its console prints users' text as it is."""
+    return progress.Progress(
+        progress.BarColumn(bar_width=None),
+        *columns,
+        console=Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True),
+        auto_refresh=False,  # a drawing thread would take a core from training
+        transient=True,
+        disable=disable,
+    )
+
+
 class ProgressDisplay(Monitor):
     """A progress bar, and a line for each test, in place of the log's information lines."""
 
     def __init__(self, solver_file: Path) -> None:
         self._solver_file = solver_file
-        self._console = Console(
-            stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
-        )
-        self._bar = progress.Progress(
-            progress.BarColumn(bar_width=None),
+        self._bar = new_bar(
             progress.TaskProgressColumn(),
             "{task.description}",
             progress.TimeRemainingColumn(),
             "left",
-            console=self._console,
-            auto_refresh=False,  # a drawing thread would take a core from training
-            transient=True,
         )
+        self._console = self._bar.console
         self._status = {"loss": "-", "accuracy": "-", "speed": "-"}
         self._losses: deque[float] = deque(maxlen=100)
         self._marks: deque[tuple[float, int]] = deque(maxlen=30)

@@ -5,11 +5,11 @@ import shlex
 import sys
 import time
 from datetime import timedelta
-from typing import Any
 
 from caffe import study
 from caffe._core import Error
 from caffe.cli.flags import listed
+from caffe.cli.progress import new_bar
 from caffe.study.folder import Row, StudyFolder
 
 
@@ -21,20 +21,7 @@ class _Progress:
     """A line for each run, under a bar if there is a terminal."""
 
     def __init__(self) -> None:
-        from rich import progress
-        from rich.console import Console
-
-        self._console = Console(
-            stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
-        )
-        columns: list[Any] = [progress.BarColumn(bar_width=None), "{task.description}"]
-        self.bar = progress.Progress(
-            *columns,
-            console=self._console,
-            auto_refresh=False,
-            transient=True,
-            disable=not sys.stderr.isatty(),
-        )
+        self.bar = new_bar("{task.description}", disable=not sys.stderr.isatty())
         self._task = self.bar.add_task("checking the nets", total=None)
 
     def __call__(self, row: Row | None, done: int, total: int) -> None:
@@ -49,7 +36,7 @@ class _Progress:
             if row
             else ""
         )
-        self._console.print(status + result)
+        self.bar.console.print(status + result)
         self.bar.update(self._task, completed=done, total=total, description=status, refresh=True)
 
 

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from caffe._core import Error
 from caffe.errors import suggestion
-from caffe.files import StrPath, read_bytes, read_utf8, replacing
+from caffe.files import StrPath, read_bytes, read_utf8, write_new
 from caffe.proto import Message, caffe_pb2
 
 MOST_NESTING = 32
@@ -94,5 +94,4 @@ def read_binary(path: StrPath, message: Message) -> Message:
 
 
 def write_binary(path: StrPath, message: Message) -> None:
-    with replacing(path) as file:
-        file.write(message.SerializeToString())
+    write_new(path, message.SerializeToString(), overwrite=True)

@@ -16,12 +16,6 @@ struct Carry {
   }
 };
 
-struct Squash {
-  CAFFE_KERNEL;
-  CAFFE_INLINE float value(float x) const { return hyperbolic_tangent(x); }
-  CAFFE_INLINE float slope_from_output(float y) const { return 1 - y * y; }
-};
-
 }  // namespace caffe
 
 #ifndef CAFFE_DEVICE_CODE
@@ -242,10 +236,10 @@ class RNNLayer : public RecurrentLayer {
   void forward(Recorder& recorder, const Ports& ports) const override {
     float *const hidden = tape(ports).extra, *const top = ports.top[0].data;
     unroll(recorder, ports, hidden, [&](Index t, const float* own_gates) {
-      recorder.map(plane(), ApplyFunction<Squash>{{}, own_gates, hidden + t * plane()});
+      recorder.map(plane(), ApplyFunction<TanH>{{}, own_gates, hidden + t * plane()});
     });
     project(recorder, steps_ * items_, hidden, output_params(ports), top);
-    recorder.map(steps_ * plane(), ApplyFunction<Squash>{{}, top, top});
+    recorder.map(steps_ * plane(), ApplyFunction<TanH>{{}, top, top});
   }
 
   void backward(Recorder& recorder, const Ports& ports) const override {
@@ -253,10 +247,10 @@ class RNNLayer : public RecurrentLayer {
     float* const hidden = tape(ports).extra;
     float *const before_squash = recorder.scratch(top.count()), *const gradient =
                                                                     recorder.scratch(top.count());
-    recorder.map(top.count(), ApplySlope<Squash>{{}, top.data, top.diff, before_squash});
+    recorder.map(top.count(), ApplySlope<TanH>{{}, top.data, top.diff, before_squash});
     project_back(recorder, steps_ * items_, hidden, gradient, output_params(ports), before_squash);
     unroll_back(recorder, ports, gradient, [&](Index t, const float* from, float* to) {
-      recorder.map(plane(), ApplySlope<Squash>{{}, hidden + t * plane(), from, to});
+      recorder.map(plane(), ApplySlope<TanH>{{}, hidden + t * plane(), from, to});
     });
   }
 
