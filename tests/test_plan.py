@@ -21,14 +21,14 @@ def random_net(rng):
         spec[name := f"{kind}{len(spec.tops)}"] = getattr(L, kind)(*bottoms, **settings)
         return spec[name]
 
-    def convolve(bottom, kernel, pad):
-        real = rng.random() < 0.25
+    def convolve(bottom, kernel, pad, width=0):
+        real = rng.random() < 0.4
         settings = {"weight_filler": {"type": "qhe"}, "bias_filler": GAUSSIAN}
         if rng.random() < 0.15:
             settings["param"] = [{"lr_mult": 0}] * 2
         return add(
             "Convolution" if real else "QuaternionConvolution", bottom,
-            num_output=int(rng.integers(1, 7)) * (4 if real else 1), kernel_size=kernel, pad=pad,
+            num_output=(width or int(rng.integers(1, 7))) * (4 if real else 1), kernel_size=kernel, pad=pad,
             **settings,
         )  # fmt: skip
 
@@ -39,7 +39,48 @@ def random_net(rng):
             bottom = add(kind, bottom, in_place=bool(rng.integers(2)), **settings)
         return bottom
 
+    def normalise(bottom):
+        if rng.random() < 0.8:
+            bottom = add(
+                "BatchNorm",
+                bottom,
+                in_place=bool(rng.integers(2)),
+                eps=1,
+                use_global_stats=rng.random() < 0.4,
+            )
+        if rng.random() < 0.8:
+            bottom = add(
+                "Scale",
+                bottom,
+                in_place=bool(rng.integers(2)),
+                bias_term=rng.random() < 0.7,
+                filler=GAUSSIAN,
+                bias_filler=GAUSSIAN,
+            )
+        return bottom
+
+    def residual(bottom):
+        width = int(rng.integers(1, 6))
+        bottom = rectify(normalise(convolve(bottom, 1, 0, width)))
+        for _ in range(rng.integers(1, 3)):
+            branch = bottom
+            for _ in range(rng.integers(1, 3)):
+                branch = normalise(
+                    convolve(rectify(branch) if branch is not bottom else branch, 3, 1, width)
+                )
+            shortcut = bottom if rng.random() < 0.6 else normalise(convolve(bottom, 1, 0, width))
+            if rng.random() < 0.2:
+                shortcut = add("Eltwise", shortcut, convolve(bottom, 1, 0, width))
+                branch = convolve(branch, 1, 0, width)
+            pair = (branch, shortcut)[:: rng.choice([1, -1])]
+            bottom = rectify(
+                add("Eltwise", *pair, in_place=pair[0] is branch and rng.random() < 0.3)
+            )
+        return bottom
+
     for _ in range(rng.integers(1, 4)):
+        if rng.random() < 0.4:
+            top = residual(top)
         kernel, pad = int(rng.integers(1, min(side, 4) + 1)), int(rng.integers(2))
         side += 2 * pad - kernel + 1
         top = convolve(top, kernel, pad)
@@ -76,10 +117,14 @@ def both(monkeypatch, create):
 
 def compare(planned, literal, rng, count=None):
     """Compare the parameters, and some blobs in random order."""
+    # A bias before a batch norm has no gradient but the rounding of the others.
+    scale = max(
+        1e-4, *(np.linalg.norm(b.diff) / 100 for blobs in literal.params.values() for b in blobs)
+    )
     for name, blobs in literal.params.items():
         for ours, theirs in zip(planned.params[name], blobs, strict=True):
             assert_close(ours.data, theirs.data)
-            assert_close(ours.diff, theirs.diff, floor=1e-4)
+            assert_close(ours.diff, theirs.diff, floor=scale)
     views = [(name, side) for name in literal.blobs for side in ("data", "diff")]
     for name, side in rng.permutation(views)[:count]:
         assert_close(
@@ -92,7 +137,7 @@ def looks(device, seed):
     return None if device == "cpu" and seed % 2 else 2
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(48))
 def test_passes_and_writes(seed, device, monkeypatch):
     rng = np.random.default_rng(seed)
     spec = random_net(rng)
@@ -110,7 +155,7 @@ def test_passes_and_writes(seed, device, monkeypatch):
         compare(*nets, rng, looks(device, seed))
 
 
-@pytest.mark.parametrize("seed", range(100, 116))
+@pytest.mark.parametrize("seed", range(100, 124))
 def test_training(seed, device, monkeypatch):
     rng = np.random.default_rng(seed)
     spec = random_net(rng)

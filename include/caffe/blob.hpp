@@ -51,6 +51,7 @@ class Blob {
 };
 
 void require_same_items(const Blob& a, const Blob& b);
+void require_channels(const Blob& bottom, Index channels);
 // Refuses all but (items, channels, height, width).
 void require_images(const Shape& shape);
 void require_quaternion_channels(const Shape& shape, int axis);

@@ -61,26 +61,46 @@ struct AddToGradient {
   }
 };
 
-template <class Term>
-struct SumPixelChunks {
+// A term gives one pack, or an array of packs that are summed in the same pass.
+template <int L>
+CAFFE_INLINE Array<Pack<L>, 1> as_array(Pack<L> pack) {
+  return {pack};
+}
+template <int L, int N>
+CAFFE_INLINE Array<Pack<L>, N> as_array(Array<Pack<L>, N> packs) {
+  return packs;
+}
+
+// A part is some strips of pixels, which one thread takes in turn.
+template <class Term, int N>
+struct SumPixelStrips {
   CAFFE_KERNEL;
-  Index items, pixels, chunk;
+  Index count, pixels, strips, strip_length;
   Term term;
   Tensor<float> partials;
 
   template <int L>
-  CAFFE_INLINE void at(Index part, Index sum, Index, Index c) const {
-    Pack<L> total{};
-    Index item = quotient(part * chunk, pixels), pixel = part * chunk - item * pixels;
-    for (Index i = 0; i < chunk && item < items; ++i) {
-      total = total + term.template at<L>(sum, item, pixel, c);
+  CAFFE_INLINE void at(Index part, Index sum, Index strip, Index c) const {
+    Array<Pack<L>, N> totals{};
+    const Index first = (part * strips + strip) * strip_length;
+    const Index length = lesser(strip_length, count - first);
+    Index item = quotient(first, pixels), pixel = first - item * pixels;
+    CAFFE_UNROLL_ON_GPU(4)
+    for (Index i = 0; i < length; ++i) {
+      const Array<Pack<L>, N> terms = as_array(term.template at<L>(sum, item, pixel, c));
+      CAFFE_UNROLL
+      for (int n = 0; n < N; ++n) totals[n] = totals[n] + terms[n];
       if (++pixel == pixels) pixel = 0, ++item;
     }
-    partials.store(part, sum, c, total);
+    CAFFE_UNROLL
+    for (int n = 0; n < N; ++n) {
+      if (strip > 0) totals[n] = totals[n] + partials.load<L>(part, sum * N + n, c);
+      partials.store(part, sum * N + n, c, totals[n]);
+    }
   }
 };
 
-template <class Finish>
+template <class Finish, int N>
 struct SumChannelParts {
   CAFFE_KERNEL;
   Index parts;
@@ -88,13 +108,27 @@ struct SumChannelParts {
   Finish finish;
 
   template <class Team>
-  CAFFE_INLINE void operator()(Index, Index sum, Index c, Team team) const {
-    float total = 0;
+  CAFFE_INLINE void operator()(Index, Index sum, Index quad, Team team) const {
+    Array<Quad, N> totals{};
+    CAFFE_UNROLL_ON_GPU(8)
     for (Index part = team.rank; part < parts; part += team.size) {
-      total += partials.data[partials.offset(part, sum, c)];
+      CAFFE_UNROLL
+      for (int n = 0; n < N; ++n)
+        totals[n] = totals[n] + partials.load<4>(part, sum * N + n, 4 * quad);
     }
-    total = team.sum(total);
-    if (team.rank == 0) finish(sum, c, total);
+    CAFFE_UNROLL
+    for (int lane = 0; lane < 4; ++lane) {
+      Array<float, N> own;
+      CAFFE_UNROLL
+      for (int n = 0; n < N; ++n) own[n] = team.sum(totals[n].lanes[lane]);
+      const Index c = 4 * quad + lane;
+      if (team.rank != lane % team.size || c >= partials.channels) continue;
+      if constexpr (N == 1) {
+        finish(sum, c, own[0]);
+      } else {
+        finish(sum, c, own);
+      }
+    }
   }
 };
 
@@ -111,22 +145,29 @@ void map_pixels(Recorder& recorder, Index items, Port::Geometry geometry,
 }
 
 // For each of `sums` sums and each channel, adds term.at<L>(sum, item, pixel, channel) over items
-// and pixels in a fixed order, and calls finish(sum, channel, total).
+// and pixels in a fixed order, and calls finish(sum, channel, total). If the term is an array, so
+// is the total.
 template <class Term, class Finish>
 void sum_channels(Recorder& recorder, Index items, Port::Geometry geometry, Index sums,
                   const Term& term, const Finish& finish) {
+  constexpr int N = sizeof(term.template at<4>(0, 0, 0, 0)) / sizeof(Quad);
+  constexpr Index kGpuThreads = 1 << 16, kMostGpuParts = 2048, kCpuStrip = 16, kCpuParts = 64;
   const auto [channels, pixels] = geometry;
-  constexpr Index kGpuThreads = 1 << 16, kCpuChunk = 256;
-  const Index chunk = recorder.backend()->is_gpu()
-                          ? greater(items * pixels * sums * ceil_div(channels, 4) / kGpuThreads, 8)
-                          : kCpuChunk;
-  const Index parts = ceil_div(items * pixels, chunk);
-  const Tensor<float> partials{recorder.scratch(parts * sums * channels), channels, sums * channels,
-                               1, channels};
-  recorder.map_channels({parts, sums, 1, channels}, partials,
-                        SumPixelChunks<Term>{items, pixels, chunk, term, partials}, chunk);
-  recorder.map(Extent{1, sums, channels},
-               SumChannelParts<Finish>{parts, partials.readonly(), finish}, greater(parts, 1));
+  const Index count = items * pixels, quads = ceil_div(channels, 4);
+  const bool on_gpu = recorder.backend()->is_gpu();
+  // A CPU goes across all channels after each short strip, and so reads memory nearly in order.
+  const Index length =
+      on_gpu ? greater(greater(count * sums * quads / kGpuThreads, count / kMostGpuParts), 8)
+             : kCpuStrip;
+  const Index strips = on_gpu ? 1 : greater(count / (length * kCpuParts), 4);
+  const Index parts = ceil_div(count, length * strips), row = sums * N * channels;
+  const Tensor<float> partials{recorder.scratch(parts * row), channels, row, 1, channels};
+  recorder.map_channels({parts, sums, strips, channels}, partials,
+                        SumPixelStrips<Term, N>{count, pixels, strips, length, term, partials},
+                        length);
+  recorder.map(Extent{1, sums, quads},
+               SumChannelParts<Finish, N>{parts, partials.readonly(), finish}, greater(parts, 1),
+               64);
 }
 
 #endif

@@ -48,6 +48,7 @@ struct LayerTraits {
   // Bottoms from this one on, such as labels, have no gradient.
   int differentiable_bottoms = Arity::kAny;
   bool learns = true;  // false if the layer updates its blobs itself
+  int statistics = 0;  // how many of the last blobs it updates itself, if only some
 };
 
 class Layer : public Operator, public std::enable_shared_from_this<Layer> {

@@ -17,6 +17,10 @@ struct Port {
   Rectifier rectifier = {};        // to apply when writing the data
   Rectifier gate = {};             // to pass the gradient through when writing the diff
   unsigned char* signs = nullptr;  // if set, the rectifier writes these and the gate reads them
+  struct Addend {
+    const float* values = nullptr;
+    bool channels_last = false;
+  } data_addend = {}, diff_addend = {};  // to add to what is written, before the rectifier or gate
 
   Index count() const { return shape.count(); }
   Sites sites() const;
@@ -47,11 +51,15 @@ struct OperatorTraits {
   // Works on flat arrays in either layout, as long as all its bottoms and tops have the same one.
   bool same_layout = false;
   // Writes whole quads through Port's views and never reads its top's data, so a rectifier
-  // before or after it can be fused in.
+  // or a sum before or after it can be fused in.
   bool absorbs_rectifiers = false;
   // Every top holds the first bottom's data, in the same order.
   bool copies_data = false;
   Index workspace = 0;
+  // The top is the plain sum of the bottoms.
+  bool adds_bottoms = false;
+  // Multiplies each channel by the first parameter, and adds the second if there is one.
+  bool scales_channels = false;
 };
 
 // A node of the plan: records the steps of its forward and backward pass, for any device.

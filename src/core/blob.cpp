@@ -24,6 +24,11 @@ void require_same_items(const Blob& a, const Blob& b) {
           ", must have the same items and size");
 }
 
+void require_channels(const Blob& bottom, Index channels) {
+  require(bottom.shape().size_or_one(1) == channels, "a bottom of shape ", bottom.shape(),
+          " does not have the layer's ", channels, " channels");
+}
+
 void require_images(const Shape& shape) {
   require(shape.axes() == 4 && shape.count(2) > 0,
           "the bottom must be (items, channels, height, width), not ", shape);

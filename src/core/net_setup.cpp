@@ -100,9 +100,10 @@ void Net::register_parameters(const Layer& layer, Wiring& wiring) {
   const Params& params = layer.params();
   require(params.size("param") <= std::ssize(layer.blobs()), "there are ", params.size("param"),
           " param blocks for ", layer.blobs().size(), " blobs");
-  const float learns = layer.traits().learns;
+  const LayerTraits traits = layer.traits();
   for (int i = 0; i < std::ssize(layer.blobs()); ++i) {
     const BlobPtr& blob = layer.blobs()[i];
+    const float learns = traits.learns && i + traits.statistics < std::ssize(layer.blobs());
     const int next = int(learnables_.size());
     if (i >= params.size("param")) {
       wiring.learnables.push_back(next);

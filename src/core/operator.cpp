@@ -15,6 +15,11 @@ Signs view(unsigned char* signs, Port::Geometry geometry) {
   return signs ? Signs{signs, geometry.channels, padded * geometry.pixels, 1, padded} : Signs{};
 }
 
+Input view(Port::Addend addend, Port::Geometry geometry) {
+  if (!addend.values) return {};
+  return view(const_cast<float*>(addend.values), geometry, addend.channels_last).readonly();
+}
+
 }  // namespace
 
 Sites Port::sites() const {
@@ -30,7 +35,12 @@ Input Port::read_diff(Geometry geometry) const {
 }
 
 Output Port::write_data(Geometry geometry) const {
-  return {view(data, geometry, data_channels_last), rectifier, view(signs, geometry)};
+  return {view(data, geometry, data_channels_last),
+          rectifier,
+          view(signs, geometry),
+          {},
+          {},
+          view(data_addend, geometry)};
 }
 
 Output Port::write_diff(Geometry geometry) const {
@@ -39,7 +49,8 @@ Output Port::write_diff(Geometry geometry) const {
           gate,
           {},
           reads_data ? read_data(geometry) : Input{},
-          view(signs, geometry).readonly()};
+          view(signs, geometry).readonly(),
+          view(diff_addend, geometry)};
 }
 
 }  // namespace caffe

@@ -194,7 +194,7 @@ void record_average(Recorder& recorder, Sites sites, AveragePool pool) {
   Tensor<float>& to = pool.to.tensor;
   if (!recorder.backend()->is_gpu() && columns.stride == 1 && columns.pad == 0 &&
       pool.from.channel_stride == 1 && to.channel_stride == 1 &&
-      pool.to.rectifier.kind == Rectifier::kNone) {
+      pool.to.rectifier.kind == Rectifier::kNone && !pool.to.addend.data) {
     sites.channels *= std::exchange(sites.width, 1);
     pool.from.channels = to.channels = to.pixel_stride = sites.channels;
     columns.output = 1;

@@ -9,14 +9,6 @@
 namespace caffe {
 namespace {
 
-// The passes leave alone deconvolutions, several bottoms and an unusual channel axis.
-const Convolve* plain_convolution(const Node* node) {
-  const Convolve* const op = node ? node->as<Convolve>() : nullptr;
-  return op && op->channels_on_axis_1 && !op->shape.window.transposed && node->bottom.size() == 1
-             ? op
-             : nullptr;
-}
-
 // Makes `consumer` read the bottom of `skipped`.
 void bypass(Node& skipped, Node& consumer) {
   consumer.bottom[0] = skipped.bottom[0];
@@ -40,6 +32,13 @@ Axis absorb_stride(Axis& convolution, const Axis& pooling) {
 }
 
 }  // namespace
+
+const Convolve* plain_convolution(const Node* node) {
+  const Convolve* const op = node ? node->as<Convolve>() : nullptr;
+  return op && op->channels_on_axis_1 && !op->shape.window.transposed && node->bottom.size() == 1
+             ? op
+             : nullptr;
+}
 
 void skip_zero_components(Graph& graph, const Backend& backend) {
   const std::vector<Node*> consumers = graph.consumers();
@@ -112,9 +111,7 @@ void commute_average_pooling(Graph& graph) {
 
 void fuse_rectifiers(Graph& graph) {
   const std::vector<Node*> consumers = graph.consumers();
-  const auto absorbs = [](const Node* node) {
-    return node && node->op->operator_traits().absorbs_rectifiers && node->top.size() == 1;
-  };
+  const auto absorbs = [](const Node* node) { return node && node->absorbs(); };
   std::vector<Node*> producers(graph.values.size());
   for (Node& node : graph.nodes) {
     for (const int top : node.top) producers[top] = &node;

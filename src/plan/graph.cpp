@@ -32,6 +32,12 @@ Ports Graph::ports(Recorder& recorder, const Node& node, bool backward) const {
     result.bottom.push_back(port(node.bottom[i], node.propagates[i]));
   }
   for (const int top : node.top) result.top.push_back(port(top, false));
+  const auto addend = [&](const BufferPtr& buffer) {
+    return Port::Addend{recorder.use(buffer), channels_last.contains(buffer.get())};
+  };
+  if (node.addend >= 0) result.top[0].data_addend = addend(values[node.addend].data);
+  if (node.gradient_addend >= 0)
+    result.bottom[0].diff_addend = addend(values[node.gradient_addend].diff);
   for (const Parameter& param : node.params) {
     result.param.push_back(
         {param.shape, recorder.use(param.data), recorder.use(param.diff), param.learns});

@@ -34,6 +34,10 @@ struct Node {
   std::vector<Parameter> params = {};
   bool runs_forward = true, runs_backward = false;
   BufferPtr workspace = {};
+  // A value whose data is added to the top's, and one whose diff is added to the bottom's.
+  int addend = -1, gradient_addend = -1;
+
+  bool absorbs() const { return op->operator_traits().absorbs_rectifiers && top.size() == 1; }
 
   template <class Op>
   const Op* as() const {

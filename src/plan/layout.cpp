@@ -1,6 +1,21 @@
+#include <utility>
+
 #include "plan/passes.hpp"
 
 namespace caffe {
+
+void separate_versions(Graph& graph) {
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    for (size_t i = 0; i < node->bottom.size(); ++i) {
+      Value& value = graph.values[node->bottom[i]];
+      if (!value.saved || !value.hidden()) continue;
+      value.data = std::exchange(value.saved, nullptr);
+      // Caffe leaves the top's gradient in place if the layer does not replace it.
+      value.diff = node->propagates[i] ? make_buffer(value.shape.count(), true)
+                                       : graph.values[node->top[i]].diff;
+    }
+  }
+}
 
 void share_copies(Graph& graph) {
   for (const Node& node : graph.nodes) {

@@ -5,6 +5,13 @@
 
 namespace caffe {
 
+// Null for a deconvolution, several bottoms or an unusual channel axis, which the passes leave
+// alone.
+const class Convolve* plain_convolution(const Node* node);
+
+// What an in-place layer reads gets buffers of its own, so that each is written once.
+void separate_versions(Graph& graph);
+
 // A convolution after ToQuaternion reads the image itself and skips the zero components.
 void skip_zero_components(Graph& graph, const Backend& backend);
 
@@ -13,6 +20,19 @@ void skip_flatten(Graph& graph);
 
 // Average pooling after a convolution becomes a box filter before a strided convolution.
 void commute_average_pooling(Graph& graph);
+
+// A Scale after a BatchNorm becomes part of it.
+void fuse_scales(Graph& graph);
+
+// Where nothing runs backward, stored statistics rescale the weights of the convolution before
+// them.
+void fold_normalisation(Graph& graph);
+
+// The kernel that produces the later of two summands adds the other.
+void fuse_sums(Graph& graph);
+
+// The same for the two gradients that a Split would add.
+void fuse_gradient_sums(Graph& graph);
 
 // A rectifier runs inside the kernel that produces its input, and its gradient inside the kernel
 // that produces the gradient of its output.
@@ -25,9 +45,14 @@ void share_copies(Graph& graph);
 void choose_layouts(Graph& graph);
 
 inline void optimise(Graph& graph, const Backend& backend) {
+  separate_versions(graph);
   skip_zero_components(graph, backend);
   skip_flatten(graph);
   commute_average_pooling(graph);
+  fuse_scales(graph);
+  fold_normalisation(graph);
+  fuse_sums(graph);
+  fuse_gradient_sums(graph);
   fuse_rectifiers(graph);
   share_copies(graph);
   choose_layouts(graph);

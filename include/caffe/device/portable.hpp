@@ -6,10 +6,13 @@
 #define CAFFE_DEVICE_CODE
 #define CAFFE_INLINE __device__ __forceinline__
 #define CAFFE_UNROLL _Pragma("unroll")
+#define CAFFE_PRAGMA(text) _Pragma(#text)
+#define CAFFE_UNROLL_ON_GPU(times) CAFFE_PRAGMA(unroll times)
 #else
 #include <math.h>
 #define CAFFE_INLINE inline __attribute__((always_inline))
 #define CAFFE_UNROLL _Pragma("GCC unroll 16")
+#define CAFFE_UNROLL_ON_GPU(times)
 #if defined(__GLIBC__) && defined(__x86_64__) && !defined(__clang__)
 // glibc has vector versions of these, which it declares only under -ffast-math.
 extern "C" __attribute__((simd("notinbranch"))) float expf(float) noexcept;

@@ -92,7 +92,7 @@ using Input = Tensor<const float>;
 // that its gradient needs, in a quarter of the memory.
 using Signs = Tensor<unsigned char>;
 
-// Where a kernel puts its results, through any activation that the plan fused into it.
+// Where a kernel puts its results, through any sum and activation that the plan fused into it.
 struct Output {
   Tensor<float> tensor;
   Rectifier rectifier = {};
@@ -102,13 +102,17 @@ struct Output {
   Input gating_outputs = {};
   Tensor<const unsigned char> gating_signs = {};
 
+  Input addend = {};  // if given, added first
+
   CAFFE_INLINE Output group(Index index, Index size) const {
-    return {tensor.group(index, size), rectifier, signs.group(index, size),
-            gating_outputs.group(index, size), gating_signs.group(index, size)};
+    return {tensor.group(index, size),       rectifier,
+            signs.group(index, size),        gating_outputs.group(index, size),
+            gating_signs.group(index, size), addend.group(index, size)};
   }
 
   template <int L>
   CAFFE_INLINE void store(Index item, Index pixel, Index channel, Pack<L> values) const {
+    if (addend.item_stride) values = values + addend.load<L>(item, pixel, channel);
     if (gating_signs.item_stride) {
       const Index offset = gating_signs.offset(item, pixel, channel);
       values = rectifier.gate(values, load_top_bytes<L>(gating_signs.data + offset));

@@ -27,7 +27,7 @@ class DropoutLayer : public Layer {
  public:
   LayerTraits traits() const override { return {.in_place = true}; }
   OperatorTraits operator_traits() const override {
-    return {.any_layout = drops(), .same_layout = !drops()};
+    return {.any_layout = drops(), .same_layout = !drops(), .copies_data = !drops()};
   }
 
   void setup(const Blobs&, const Blobs&) override {

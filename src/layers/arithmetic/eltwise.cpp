@@ -46,7 +46,9 @@ class EltwiseLayer : public Layer {
  public:
   LayerTraits traits() const override { return {.bottoms = {2, Arity::kAny}, .in_place = true}; }
   OperatorTraits operator_traits() const override {
-    return {.same_layout = true, .workspace = operation() == "MAX" ? count_ : 0};
+    return {.same_layout = true,
+            .workspace = operation() == "MAX" ? count_ : 0,
+            .adds_bottoms = operation() == "SUM" && coeff(0) == 1 && coeff(1) == 1};
   }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {

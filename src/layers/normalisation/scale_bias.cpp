@@ -9,7 +9,9 @@ class BroadcastLayer : public Layer {
  public:
   LayerTraits traits() const override { return {.bottoms = {1, 2}, .in_place = true}; }
   OperatorTraits operator_traits() const override {
-    return {.any_layout = by_channel_, .absorbs_rectifiers = by_channel_};
+    return {.any_layout = by_channel_,
+            .absorbs_rectifiers = by_channel_,
+            .scales_channels = by_channel_ && scales()};
   }
 
   void setup(const Blobs& bottom, const Blobs&) override {

@@ -1,0 +1,197 @@
+#include "caffe/batch_statistics.hpp"
+
+namespace caffe {
+
+// Sums about each channel's first element, so that one pass loses nothing to a large mean.
+struct Moments {
+  CAFFE_KERNEL;
+  Input values;
+
+  template <int L>
+  CAFFE_INLINE Array<Pack<L>, 2> at(Index, Index item, Index pixel, Index c) const {
+    const Pack<L> deviation = values.load<L>(item, pixel, c) - values.load<L>(0, 0, c);
+    return {deviation, deviation * deviation};
+  }
+};
+
+struct RecallStatistics {
+  CAFFE_KERNEL;
+  Index channels;
+  float eps;
+  BatchNormBlobs blobs;
+  RunningSums<const float> running;
+  float* table;
+
+  CAFFE_INLINE void operator()(Index c) const {
+    const Index i = greater(blobs.element(c), 0);
+    const float scale = *running.weight == 0 ? 0 : 1 / *running.weight;
+    blobs.fill(table, channels, c, scale * running.mean[i], scale * running.variance[i] + eps);
+  }
+};
+
+struct NormaliseChannels {
+  CAFFE_KERNEL;
+  Input from;
+  Table table;
+  Output to;
+
+  template <int L>
+  CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
+    to.store(item, pixel, c, normalised(from.load<L>(item, pixel, c), table.column<L>(c)));
+  }
+};
+
+struct GradientMoments {
+  CAFFE_KERNEL;
+  Input values, gradient;
+  Table table;
+
+  template <int L>
+  CAFFE_INLINE Array<Pack<L>, 2> at(Index, Index item, Index pixel, Index c) const {
+    const Pack<L> dy = gradient.load<L>(item, pixel, c);
+    return {dy, dy * (values.load<L>(item, pixel, c) - table.column<L>(c)(kMean))};
+  }
+};
+
+struct NormaliseGradient {
+  CAFFE_KERNEL;
+  Input values, gradient;
+  Table forward, backward;
+  Output to;
+
+  template <int L>
+  CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
+    to.store(item, pixel, c,
+             gradient_before_normalising(gradient.load<L>(item, pixel, c),
+                                         values.load<L>(item, pixel, c), forward.column<L>(c),
+                                         backward.column<L>(c)));
+  }
+};
+
+struct ScaleFilters {
+  CAFFE_KERNEL;
+  Index length;
+  Table table;
+  const float* from;
+  float* to;
+
+  CAFFE_INLINE void operator()(Index, Index c, Index i) const {
+    to[c * length + i] = from[c * length + i] * table.values[kFactor * table.channels + c];
+  }
+};
+
+struct NormaliseBias {
+  CAFFE_KERNEL;
+  Table table;
+  const float* from;  // may be null
+  float* to;
+
+  CAFFE_INLINE void operator()(Index c) const {
+    to[c] = normalised(from ? from[c] : 0,
+                       [&](int row) { return table.values[row * table.channels + c]; });
+  }
+};
+
+}  // namespace caffe
+
+#ifndef CAFFE_DEVICE_CODE
+
+#include "caffe/ops/convolve.hpp"
+#include "caffe/ops/normalise.hpp"
+
+namespace caffe {
+namespace {
+
+BatchStatistics statistics_of(BatchNormSettings settings, const Ports& ports, size_t first,
+                              float* table) {
+  const auto optional = [&](size_t i) {
+    return i < ports.param.size() ? &ports.param[i] : nullptr;
+  };
+  return {settings, &ports.param[first], optional(first + 3), optional(first + 4), table};
+}
+
+class NormalisedConvolution final : public Operator {
+ public:
+  NormalisedConvolution(Convolve convolution, int params, BatchNormSettings settings)
+      : convolution_(std::move(convolution)), params_(params), settings_(settings) {}
+
+  OperatorTraits operator_traits() const override { return convolution_.operator_traits(); }
+
+  void forward(Recorder& recorder, const Ports& ports) const override {
+    const Index channels = settings_.channels, count = ports.param[0].count();
+    const BatchStatistics statistics =
+        statistics_of(settings_, ports, params_, recorder.scratch(settings_.table_floats()));
+    statistics.recall(recorder);
+    float *const weights = recorder.scratch(count), *const bias = recorder.scratch(channels);
+    recorder.map(Extent{1, channels, count / channels},
+                 ScaleFilters{count / channels, statistics.table(), ports.param[0].data, weights});
+    recorder.map(channels, NormaliseBias{statistics.table(),
+                                         params_ > 1 ? ports.param[1].data : nullptr, bias});
+    Ports folded = ports;
+    folded.param = {{ports.param[0].shape, weights, nullptr}, {{channels}, bias, nullptr}};
+    convolution_.forward(recorder, folded);
+  }
+
+ private:
+  Convolve convolution_;
+  int params_;
+  BatchNormSettings settings_;
+};
+
+}  // namespace
+
+BatchNormSettings BatchNormSettings::from(const Params& params, Phase phase, Index channels) {
+  return {channels, params.real("eps"), params.real("moving_average_fraction"),
+          params.has("use_global_stats") ? params.flag("use_global_stats") : phase == Phase::kTest};
+}
+
+void BatchStatistics::measure(Recorder& recorder, Index items, Index pixels, Input x) const {
+  measure(recorder, items, pixels, Moments{x}, items * pixels, x);
+}
+
+void BatchStatistics::recall(Recorder& recorder) const {
+  recorder.map(settings_.channels,
+               RecallStatistics{settings_.channels,
+                                settings_.eps,
+                                blobs(),
+                                {running_[0].data, running_[1].data, running_[2].data},
+                                table_});
+}
+
+void BatchStatistics::backward(Recorder& recorder, Index items, Index pixels, Input x,
+                               Input gradient, Output to) const {
+  const Table slopes =
+      differentiate(recorder, items, pixels, GradientMoments{x, gradient, table()}, items * pixels);
+  if (!to.tensor.data) return;
+  map_pixels(recorder, items, {settings_.channels, pixels}, to.tensor,
+             NormaliseGradient{x, gradient, table(), slopes, to});
+}
+
+OperatorTraits Normalise::operator_traits() const {
+  return {.any_layout = true, .absorbs_rectifiers = true, .workspace = settings.table_floats()};
+}
+
+void Normalise::forward(Recorder& recorder, const Ports& ports) const {
+  const Port& bottom = ports.bottom[0];
+  const Index items = bottom.shape.size_or_one(0);
+  const BatchStatistics statistics = statistics_of(settings, ports, 0, ports.workspace);
+  statistics.measure(recorder, items, bottom.geometry().pixels, bottom.read_data());
+  const Output y = ports.top[0].write_data();
+  map_pixels(recorder, items, bottom.geometry(), y.tensor,
+             NormaliseChannels{bottom.read_data(), statistics.table(), y});
+}
+
+void Normalise::backward(Recorder& recorder, const Ports& ports) const {
+  const Port& bottom = ports.bottom[0];
+  statistics_of(settings, ports, 0, ports.workspace)
+      .backward(recorder, bottom.shape.size_or_one(0), bottom.geometry().pixels, bottom.read_data(),
+                ports.top[0].read_diff(), bottom.wants_gradient ? bottom.write_diff() : Output{});
+}
+
+OperatorPtr Normalise::after(const Convolve& convolution, int convolution_params) const {
+  return std::make_shared<NormalisedConvolution>(convolution, convolution_params, settings);
+}
+
+}  // namespace caffe
+
+#endif
