@@ -14,6 +14,7 @@ with np.load(ROOT / "tests" / "bvlc" / "recorded.npz") as archive:
         RECORDED.setdefault(key.split("/")[0], {})[key.split("/")[1]] = values
 
 NOT_IN_CAFFE_1 = {
+    "AxialAttention",
     "Clip",
     "Swish",
     "FQReLU",
@@ -42,7 +43,9 @@ def test_every_layer_has_a_case():
         "HDF5Output",
         "Silence",
     }
-    assert RECORDED.keys() == cases.jobs(caffe).keys() - {f"{name}1" for name in NOT_IN_CAFFE_1}
+    assert RECORDED.keys() == cases.jobs(caffe).keys() - {
+        name for name, c in layers.items() if c.type in NOT_IN_CAFFE_1
+    }
 
 
 @pytest.mark.parametrize("name", RECORDED)
@@ -68,9 +71,13 @@ def test_gradient_matches_finite_differences(name, device):
         net.blobs["b1"].data[0] = 0  # or each pass would start from the state of the last
     net.forward()
     cases.backward(net, weights)
-    learned = [x for x in net.params if (case.type, x) != ("BatchNorm", "layer")]
     step = 1e-3
-    for blob in (blob for layer in learned for blob in net.params[layer]):
+    for blob in (
+        b
+        for name, blobs in net.params.items()
+        for i, b in enumerate(blobs)
+        if cases.is_learned(case, name, i)
+    ):
         numeric = np.zeros(blob.count)
         for i, value in enumerate(blob.data.ravel().copy()):
             for sign in (1, -1):

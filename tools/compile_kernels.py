@@ -61,7 +61,7 @@ def main() -> None:
         os.environ["CAFFE_KERNEL_DIR"] = scratch  # a cached kernel would hide its warnings
         for architecture, tf32 in TARGETS:
             compiler = StrictCompiler(architecture)
-            gpu = _core.GpuProperties(f"sm_{architecture}", architecture, 132, 1 << 36)
+            gpu = _core.GpuProperties(f"sm_{architecture}", architecture, 132, 1 << 36, 64 << 10)
             backend = _core.cuda_backend(-1, gpu, tf32, compiler)
             (folder := Path(scratch, gpu.name)).mkdir()
             with (

@@ -36,6 +36,11 @@ class Backend {
 
   virtual std::unique_ptr<Executable> compile(std::vector<Wave> waves) = 0;
 
+  // For so many quads of problems, each with `slots` of memory and about `calls` in a loop.
+  virtual Crews crews(Index quads, Index slots, Index calls) const = 0;
+  // The memory that one of its crews, or any other block of threads, can have on the chip.
+  virtual Index on_chip_bytes() const { return 0; }
+
   struct Partials {
     PartialSums layout;
     const float* values;
@@ -66,6 +71,7 @@ struct GpuProperties {
   int architecture;  // 90 for compute capability 9.0
   int multiprocessors;
   Index memory_bytes;
+  Index shared_bytes;  // the most that one block can have
 };
 
 // Loads the driver, but creates no context.

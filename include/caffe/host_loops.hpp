@@ -2,6 +2,7 @@
 #pragma once
 
 #include "caffe/device/loops.hpp"
+#include "caffe/host_crew.hpp"
 
 namespace caffe::cpu {
 

@@ -43,6 +43,7 @@ struct Port {
 struct Ports {
   std::vector<Port> bottom, top, param;
   float* workspace;  // OperatorTraits::workspace floats, kept from forward to backward
+  std::vector<float*> more_workspaces = {};
 };
 
 struct OperatorTraits {
@@ -56,6 +57,8 @@ struct OperatorTraits {
   // Every top holds the first bottom's data, in the same order.
   bool copies_data = false;
   Index workspace = 0;
+  // Steps that write different workspaces can run together, and each is freed on its own.
+  std::vector<Index> more_workspaces = {};
   // The top is the plain sum of the bottoms.
   bool adds_bottoms = false;
   // Multiplies each channel by the first parameter, and adds the second if there is one.

@@ -63,6 +63,8 @@ class Recorder {
   // From here on, the first contribution to each parameter's gradient replaces its old value.
   void start_fresh_gradients() { fresh_gradients_ = true; }
   Accumulator accumulator(float* gradient);
+  // Scratch memory that an operator can take as the gradient of a parameter of its own.
+  float* fresh_gradient(Index count);
   // A gradient that can be added to anywhere: zeroed first if it is due to be replaced.
   float* started(float* gradient, Index count);
 
@@ -89,6 +91,16 @@ class Recorder {
     add(ChannelMap<F>{sites, functor},
         {cpu::best_task<ChannelMap<F>>(), rows, rows * sites.width * (sites.channels + 16) * loads},
         channel_map_launch(sites, written.channel_stride == 1));
+  }
+
+  // Calls functor(crew) for each of the crews that the backend has proposed.
+  template <class F>
+  void map_crews(Crews crews, const F& functor, Index cycles) {
+    const bool on_chip = crews.gpu_bytes() <= backend_->on_chip_bytes();
+    float* const memory =
+        on_chip ? nullptr : scratch(crews.count * spaced(crews.slots) * crews.lanes);
+    add(CrewMap<F>{crews, memory, functor}, {cpu::best_task<CrewMap<F>>(), crews.count, cycles},
+        crew_launch(crews, on_chip));
   }
 
   // Calls finish(0, term(0) + ... + term(count - 1)), adding in a fixed order.
@@ -125,6 +137,7 @@ class Recorder {
   void add_step(const void* functor, Index bytes, const std::type_info& type, CpuLaunch cpu,
                 GpuLaunch gpu, void (*visit)(FieldVisitor&, const void*));
   static GpuLaunch map_launch(Index calls, Index row);
+  static GpuLaunch crew_launch(Crews crews, bool on_chip);
   static GpuLaunch channel_map_launch(Sites sites, bool channels_first);
 
   BackendPtr backend_;
@@ -134,7 +147,7 @@ class Recorder {
   std::unordered_map<const Buffer*, Index> buffer_numbers_;
   std::unordered_map<std::string, const float*> made_;
   bool fresh_gradients_ = false;
-  std::unordered_set<const float*> started_gradients_;
+  std::unordered_set<const float*> started_gradients_, unwritten_gradients_;
   std::vector<Step> steps_;
 };
 

@@ -27,7 +27,8 @@ struct GpuLaunch {
   std::string entry;  // a device function of (functor, block index)
   Index blocks = 0;
   Index shared_bytes = 0;
-  int registers = 0;  // how many a thread needs, if that limits occupancy
+  int registers = 0;   // how many a thread needs, if that limits occupancy
+  bool alone = false;  // if its memory would slow the other steps of a launch
 };
 
 // One parallel loop: the unit that the plan prunes, orders and hands to a backend.

@@ -55,8 +55,10 @@ Graph Net::build_graph(int layers) {
     const Wiring& wiring = wiring_[l];
     Node node{layer.name(), layer.spec().place, layer.lower(), {}, {}, wiring.propagates};
     node.runs_backward = wiring.needs_backward;
-    if (const Index floats = node.op->operator_traits().workspace) {
-      node.workspace = reserve(l, -1, floats);
+    const OperatorTraits traits = node.op->operator_traits();
+    node.workspaces = {traits.workspace ? reserve(l, -1, traits.workspace) : nullptr};
+    for (const Index floats : traits.more_workspaces) {
+      node.workspaces.push_back(reserve(l, -1 - int(node.workspaces.size()), floats));
     }
     for (const int bottom : wiring.bottom) node.bottom.push_back(latest[bottom]);
     for (size_t i = 0; i < wiring.top.size(); ++i) {

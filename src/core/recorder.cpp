@@ -116,7 +116,14 @@ const float* Recorder::once(const std::string& key, const std::function<const fl
 }
 
 Accumulator Recorder::accumulator(float* gradient) {
-  return {gradient, fresh_gradients_ && started_gradients_.insert(gradient).second};
+  const bool starts = fresh_gradients_ && started_gradients_.insert(gradient).second;
+  return {gradient, unwritten_gradients_.erase(gradient) || starts};
+}
+
+float* Recorder::fresh_gradient(Index count) {
+  float* const gradient = scratch(count);
+  unwritten_gradients_.insert(gradient);
+  return gradient;
 }
 
 float* Recorder::started(float* gradient, Index count) {
@@ -163,6 +170,11 @@ void Recorder::add_step(const void* functor, Index bytes, const std::type_info& 
 GpuLaunch Recorder::map_launch(Index calls, Index row) {
   const Index team = lesser(Index(std::bit_ceil(UInt64(lesser(row, 32)))), 32);
   return {text("map<", team, '>'), ceil_div(calls * team, kGpuBlockThreads)};
+}
+
+GpuLaunch Recorder::crew_launch(Crews crews, bool on_chip) {
+  return {text("map_crews<", crews.lanes, ", ", on_chip, '>'), crews.count,
+          on_chip ? crews.gpu_bytes() : 4 * kGpuBlockThreads, 128, true};
 }
 
 GpuLaunch Recorder::channel_map_launch(Sites sites, bool channels_first) {

@@ -103,6 +103,12 @@ class CpuBackend final : public Backend {
     return std::make_unique<CpuExecutable>(std::move(waves), threads());
   }
 
+  Crews crews(Index quads, Index slots, Index) const override {
+    constexpr Index kCrewsPerThread = 2;
+    const int lanes = 4 << int(instruction_set());
+    return {lesser(ceil_div(4 * quads, lanes), kCrewsPerThread * threads()), lanes, slots};
+  }
+
   void correlate(Recorder& recorder, const Correlation& product) const override {
     record_correlation(recorder, product, threads());
   }

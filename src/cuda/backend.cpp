@@ -19,6 +19,21 @@ class CompilingBackend : public Backend {
   bool is_gpu() const override { return true; }
   std::string name() const override { return options_.target.name; }
 
+  Index on_chip_bytes() const override { return options_.target.shared_bytes; }
+
+  // Wider crews while their loops leave threads idle, two fit a multiprocessor and all have work.
+  Crews crews(Index quads, Index slots, Index calls) const override {
+    const Index wanted = 2 * options_.target.multiprocessors;
+    int lanes = 4;
+    while (lanes < 32 && 2 * lanes * calls <= kGpuBlockThreads && 4 * quads >= 2 * lanes * wanted &&
+           2 * Crews{1, 2 * lanes, slots}.gpu_bytes() < on_chip_bytes() - 1024) {
+      lanes *= 2;
+    }
+    // The same number of turns for each.
+    const Index sets = ceil_div(4 * quads, lanes);
+    return {ceil_div(sets, ceil_div(sets, wanted)), lanes, slots};
+  }
+
   void correlate(Recorder& recorder, const Correlation& product) const override {
     record_correlation(recorder, product, options_);
   }

@@ -74,6 +74,7 @@ std::vector<Launch> generate_launches(const std::vector<Wave>& waves) {
     // A launch takes the registers of its greediest step, which would slow a leaner product.
     for (size_t first = 0, end = 0; first < steps.size(); first = end) {
       const auto joins = [&](const Step* step) {
+        if (step->gpu.alone || steps[first]->gpu.alone) return step == steps[first];
         return step->gpu.registers == 0 || step->gpu.registers == steps[first]->gpu.registers;
       };
       while (end < steps.size() && end - first < kMostStepsInLaunch && joins(steps[end])) ++end;

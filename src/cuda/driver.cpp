@@ -52,7 +52,8 @@ std::vector<GpuProperties> list_gpus() {
     cu.device_memory(&memory, device);
     gpus.push_back({name,
                     10 * attribute(cuda::kCapabilityMajor) + attribute(cuda::kCapabilityMinor),
-                    attribute(cuda::kMultiprocessorCount), Index(memory)});
+                    attribute(cuda::kMultiprocessorCount), Index(memory),
+                    attribute(cuda::kMostSharedBytesInBlock)});
   }
   return gpus;
 }

@@ -13,6 +13,7 @@ inline const Handle kStream = reinterpret_cast<Handle>(2);
 
 inline constexpr int kOutOfMemory = 2, kNoDevice = 100;
 inline constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
+inline constexpr int kMostSharedBytesInBlock = 97;
 inline constexpr int kMaxDynamicSharedBytes = 8;
 inline constexpr int kCaptureThreadLocal = 1;
 inline constexpr int kProgrammaticStreamSerialization = 6;

@@ -27,7 +27,9 @@ Ports Graph::ports(Recorder& recorder, const Node& node, bool backward) const {
                 value.gate,
                 recorder.use<unsigned char>(value.signs)};
   };
-  Ports result{{}, {}, {}, recorder.use(node.workspace)};
+  Ports result{{}, {}, {}, recorder.use(node.workspaces[0])};
+  for (size_t i = 1; i < node.workspaces.size(); ++i)
+    result.more_workspaces.push_back(recorder.use(node.workspaces[i]));
   for (size_t i = 0; i < node.bottom.size(); ++i) {
     result.bottom.push_back(port(node.bottom[i], node.propagates[i]));
   }

@@ -33,7 +33,7 @@ struct Node {
   std::vector<bool> propagates;  // for each bottom
   std::vector<Parameter> params = {};
   bool runs_forward = true, runs_backward = false;
-  BufferPtr workspace = {};
+  std::vector<BufferPtr> workspaces = {};  // the first may be null
   // A value whose data is added to the top's, and one whose diff is added to the bottom's.
   int addend = -1, gradient_addend = -1;
 

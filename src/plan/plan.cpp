@@ -14,7 +14,9 @@ Plan::Plan(Graph graph, BackendPtr backend, Faults& faults, bool optimised)
   BufferSet results;
   for (const Value& value : graph_.values)
     results.insert({value.data.get(), value.saved.get(), value.signs.get()});
-  for (const Node& node : graph_.nodes) results.insert(node.workspace.get());
+  for (const Node& node : graph_.nodes) {
+    for (const BufferPtr& workspace : node.workspaces) results.insert(workspace.get());
+  }
   Recorder recorder(backend_, &faults_);
   record_backward(recorder);
   for (const Step& step : prune_dead_steps(recorder.take_steps(), {})) {

@@ -8,8 +8,8 @@ void bind_backends(nb::module_& m) {
       .def_prop_ro("is_gpu", &Backend::is_gpu)
       .def_prop_ro("name", &Backend::name);
   nb::class_<GpuProperties>(m, "GpuProperties")
-      .def(nb::init<std::string, int, int, Index>(), "name"_a, "architecture"_a,
-           "multiprocessors"_a, "memory_bytes"_a)
+      .def(nb::init<std::string, int, int, Index, Index>(), "name"_a, "architecture"_a,
+           "multiprocessors"_a, "memory_bytes"_a, "shared_bytes"_a)
       .def_ro("name", &GpuProperties::name)
       .def_ro("architecture", &GpuProperties::architecture)
       .def_ro("multiprocessors", &GpuProperties::multiprocessors)

@@ -34,6 +34,8 @@ LAYERS = [
     case("ArgMax", [FIXED_IMAGE], "argmax_param { top_k: 2 axis: 1 }"),
     case("ArgMax", [FIXED_IMAGE], "argmax_param { axis: -1 out_max_val: true }"),
     case("ArgMax", [[[1, 5, 5, 0], [2, 2, 2, 2]]], "argmax_param { top_k: 2 }"),
+    case("AxialAttention", [(2, 3, 3, 2)], "axial_attention_param { heads: 2 num_output: 4 eps: 0.1 }", train=True),
+    case("AxialAttention", [(1, 3, 2, 5)], "axial_attention_param { axis: WIDTH heads: 1 num_output: 4 eps: 1 }"),
     case("BNLL", [IMAGE]),
     case("BatchNorm", [WIDE], "batch_norm_param { moving_average_fraction: 0.9 }", train=True),
     case("BatchNorm", [(5, 3)], "", train=True),
@@ -168,6 +170,11 @@ def has_gradient(c):
     return c.type not in ("Accuracy", "ArgMax", "Threshold")
 
 
+def is_learned(c, layer, index):
+    """False for the blobs that hold running statistics."""
+    return layer != "layer" or index < {"BatchNorm": 0, "AxialAttention": 8}.get(c.type, index + 1)
+
+
 def build(caffe, c):
     """The case's net, with its inputs and parameters set, and weights for its outputs y0, y1...
 
@@ -204,8 +211,8 @@ def build(caffe, c):
         blob = net.params[f"x{i}"][0]
         spaced = (random.permutation(blob.count) + 0.2 + 0.3 * i) * 4 / blob.count
         blob.data.flat = spaced + 0.5 if isinstance(bottom, Positive) else spaced - 2
-    for blob in net.params.get("layer", []):
-        blob.data.flat = random.uniform(0.5 if c.type == "BatchNorm" else -1, 1, blob.count)
+    for i, blob in enumerate(net.params.get("layer", [])):
+        blob.data.flat = random.uniform(-1 if is_learned(c, "layer", i) else 0.5, 1, blob.count)
     net.forward()
     return net, {f"y{i}": random.normal(size=net.blobs[f"y{i}"].data.shape) for i in weighted}
 
@@ -222,7 +229,7 @@ def run_layer(caffe, c):
     backward(net, weights)
     for name, blobs in net.params.items():
         for i, blob in enumerate(blobs):
-            side = "data" if (c.type, name) == ("BatchNorm", "layer") else "diff"
+            side = "diff" if is_learned(c, name, i) else "data"
             results[f"{name}.{i}.{side}"] = getattr(blob, side).copy()
     return results
 

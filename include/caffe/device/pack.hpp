@@ -188,6 +188,36 @@ CAFFE_INLINE Pack<L> square_root(Pack<L> p) {
   return Pack<L>::load(values);
 }
 
+template <int L>
+CAFFE_INLINE Pack<L> maximum(Pack<L> a, Pack<L> b) {
+  return where_negative(a - b, b, a);
+}
+
+#ifdef CAFFE_DEVICE_CODE
+
+CAFFE_INLINE float maximum(float a, float b) { return fmaxf(a, b); }
+CAFFE_INLINE float exp_of_negative(float x) { return __expf(x); }
+
+#else
+
+// For x <= 0, with a relative error of 2e-7 plus that of x itself, and never below e^-87.
+template <int L>
+CAFFE_INLINE Pack<L> exp_of_negative(Pack<L> x) {
+  using Bits = typename Pack<L>::Bits;
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the lowest bits
+  const Pack<L> twos = where_negative(x + 87.f, Pack<L>::all(-87), x) * 1.44269504f;
+  const Pack<L> shifted = twos + kRounder, rest = twos - (shifted - kRounder);
+  const Pack<L> power =
+      ((((rest * 1.3276472e-3f + 9.6755413e-3f) * rest + 5.5507133e-2f) * rest + 0.24022120f) *
+           rest +
+       0.69314697f) *
+          rest +
+      1.0000001f;
+  return power * Pack<L>{typename Pack<L>::Floats(Bits(shifted.lanes) << 23)};
+}
+
+#endif
+
 // Calls visit<Width>(channel) across the channels: L at a time, then by quads.
 template <int L, class Visit>
 CAFFE_INLINE void each_pack(Index channels, Visit visit) {

@@ -2,18 +2,9 @@
 #pragma once
 
 #include "caffe/device/loops.hpp"
+#include "cuda/device/instructions.cuh"
 
 namespace caffe::cuda {
-
-// Returns the block's index once the previous wave's results are visible, and lets the next wave's
-// blocks be set up meanwhile.
-CAFFE_INLINE unsigned begin_wave() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-  return blockIdx.x;
-}
 
 CAFFE_INLINE Index thread_index(unsigned block) {
   __builtin_assume(threadIdx.x < kGpuBlockThreads);

@@ -1,6 +1,7 @@
 // The tensor-core kernel behind every convolution and fully connected layer.
 #pragma once
 
+#include "cuda/device/instructions.cuh"
 #include "cuda/device/products.hpp"
 
 namespace caffe::cuda {
@@ -13,17 +14,8 @@ using FragmentC = Array<float, 4>;
 
 #if __CUDA_ARCH__ >= 800
 
-CAFFE_INLINE unsigned tf32(float value) { return __float_as_uint(value); }
 CAFFE_INLINE float tf32_error(float value) {
-  return value - __uint_as_float(tf32(value) & ~0x1fffu);
-}
-
-CAFFE_INLINE void mma_tf32(FragmentC& c, FragmentA a, FragmentB b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(tf32(a[0])), "r"(tf32(a[1])), "r"(tf32(a[2])), "r"(tf32(a[3])), "r"(tf32(b[0])),
-        "r"(tf32(b[1])));
+  return value - __uint_as_float(__float_as_uint(value) & ~0x1fffu);
 }
 
 template <bool Tf32>
@@ -250,7 +242,7 @@ CAFFE_INLINE void multiply(const TensorCoreJob<Product>& job, unsigned block) {
     CAFFE_UNROLL
     for (int n = 0; n < kOwned; ++n) own.store(n, own.result(n));
   } else {
-    extern __shared__ Quad exchange[];
+    Quad* const exchange = shared_memory<Quad>();
     CAFFE_UNROLL
     for (int n = 0; n < kOwned; ++n) exchange[(warp * kOwned + n) * 32 + lane] = own.result(n);
     __syncthreads();

@@ -70,8 +70,7 @@ class PHMLayer : public ProductLayer {
     const Port& weights = ports.param[1];
     const Index count = matrix_shape().count();
     const bool learns = ports.param[0].wants_gradient || weights.wants_gradient;
-    float* const gradient = learns ? recorder.scratch(count) : nullptr;
-    if (learns) recorder.fill(count, gradient, 0);
+    float* const gradient = learns ? recorder.fresh_gradient(count) : nullptr;
     product(ports).backward(recorder, product_ports(ports, gradient));
     if (!learns) return;
 
