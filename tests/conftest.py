@@ -1,4 +1,5 @@
 import logging
+import os
 
 import numpy as np
 import pytest
@@ -7,6 +8,11 @@ import caffe
 from caffe import _core
 from caffe.device import has_gpu
 from caffe.logs import log
+
+if os.environ.get("EMULATE_GPU"):
+    import emulator
+
+    emulator.install()
 
 GPU_PRECISIONS = ["fp32", "tf32"] if has_gpu() else []
 

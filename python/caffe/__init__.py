@@ -33,6 +33,7 @@ from caffe.solver import (
     Solver,
     get_solver,
 )
+from caffe.torch_weights import load_torch_weights
 
 __version__ = "0.1.0"
 
@@ -63,6 +64,7 @@ __all__ = [
     "layer_type_list",
     "layers",
     "load_plugin",
+    "load_torch_weights",
     "log",
     "params",
     "proto",

@@ -7,6 +7,7 @@ struct Distribution {
   Kind kind;
   float offset, scale;
   float density = 1;  // the chance of not being zero
+  bool signed_axis = false;
 };
 
 struct DrawValues {
@@ -33,12 +34,15 @@ struct DrawValues {
   }
 
   // The study's Algorithm 1, with sigma = 1.
-  static CAFFE_INLINE float polar(Random random, int component) {
+  CAFFE_INLINE float polar(Random random, int component) const {
     const float chi4 = sqrtf(-2 * (logf(random.uniform(0)) + logf(random.uniform(1))));
     const float phase = 3.14159265f * (2 * random.uniform(2) - 1);
     if (component == 0) return chi4 * cosf(phase);
-    const float x = random.uniform(3), y = random.uniform(4), z = random.uniform(5);
-    return chi4 * sinf(phase) * random.uniform(2 + component) / sqrtf(x * x + y * y + z * z);
+    const auto axis = [&](int n) {
+      return distribution.signed_axis ? 2 * random.uniform(2 + n) - 1 : random.uniform(2 + n);
+    };
+    const float x = axis(1), y = axis(2), z = axis(3);
+    return chi4 * sinf(phase) * axis(component) / sqrtf(x * x + y * y + z * z);
   }
 };
 
@@ -110,9 +114,9 @@ Distribution distribution_of(const std::string& type, const Params& params, cons
   if (type == "msra") return centred_normal(2 / caffe_fan(params, shape));
   if (type == "channelwise_xavier") return symmetric_uniform(2 / (fans.in + fans.out));
   if (type == "channelwise_he") return centred_normal(2 / fans.in);
-  if (type == "qhe") return {Distribution::kQuaternionPolar, 0, 1 / sqrtf(2 * fans.in)};
-  if (type == "qxavier") {
-    return {Distribution::kQuaternionPolar, 0, 1 / sqrtf(2 * (fans.in + fans.out))};
+  if (type == "qhe" || type == "qxavier") {
+    const float fan = type == "qhe" ? fans.in : fans.in + fans.out;
+    return {Distribution::kQuaternionPolar, 0, 1 / sqrtf(2 * fan), 1, params.flag("signed_axis")};
   }
   fail("unknown filler type \"", type,
        "\". The fillers are qhe, qxavier, channelwise_he, channelwise_xavier, constant, uniform, "

@@ -11,6 +11,7 @@ from caffe._core import Error
 from caffe.cli import converters, describe, evaluate, plot, prepare, train
 from caffe.cli.devices import query_devices
 from caffe.data.catalogue import DATA_SETS
+from caffe.data.folders import IMAGENET300K
 from caffe.errors import suggestion
 
 _SWITCHES = ("gray", "shuffle", "check_size", "encoded")
@@ -159,14 +160,22 @@ def _parser() -> tuple[_Parser, list[str]]:
     new.add_argument("model", nargs="?", help="such as mnist/FQReLU-QIP-1")
     new.add_argument("folder", nargs="?", type=Path)
     new.add_argument("--init", help="qhe (the default), qxavier, he or xavier")
-    new.add_argument("--data", metavar="SET", help="a named data set, if not the model's own")
-    new.add_argument("--epochs", type=int, help="default: 100 for mnist, 600 for cifar10")
+    new.add_argument(
+        "--data", help="a named set, or for imagenet models a folder with train and val"
+    )
+    new.add_argument("--epochs", type=int, help="default: the paper's")
+    new.add_argument("--classes", type=int, help="for imagenet models (default: the data's)")
+    new.add_argument(
+        "--image-size", type=int, help="for imagenet models (default: 224, or the set's)"
+    )
+    new.add_argument("--batch-size", type=int, help="for imagenet models (default: 10)")
+    new.add_argument("--cosine", action="store_true", help="for imagenet models: decay, not steps")
     new.add_argument("--augment", action="store_true", help="mirror and shift CIFAR-10 images")
     new.add_argument("--force", action="store_true", help="replace files that differ")
     new.add_argument("--list", action="store_true", help="print the names of the models")
 
     data = verb("data", prepare.data)
-    data.add_argument("name", help=", ".join(DATA_SETS))
+    data.add_argument("name", help=", ".join([*DATA_SETS, IMAGENET300K]))
     data.add_argument(
         "--from",
         dest="source",

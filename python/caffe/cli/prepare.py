@@ -5,7 +5,7 @@ import shlex
 
 from caffe import models
 from caffe._core import Error
-from caffe.data import catalogue, named
+from caffe.data import catalogue, folders, named
 from caffe.data.databases import require_new, write_database
 from caffe.proto.arrays import array_to_datum
 
@@ -13,20 +13,42 @@ from caffe.proto.arrays import array_to_datum
 def new(options: argparse.Namespace) -> None:
     """Write the prototxt files of a ready-made model."""
     if options.list:
-        print(*models.MODELS, sep="\n")
+        print(*models.NAMES, sep="\n")
         return
     if options.folder is None:
         raise Error("new needs a model and a folder, as in: caffe new mnist/FQReLU-QIP-1 my-model")
     project = models.build(
-        options.model, options.init, options.data, options.epochs, options.augment
+        options.model,
+        options.init,
+        options.data,
+        options.epochs,
+        options.augment,
+        classes=options.classes,
+        image_size=options.image_size,
+        batch_size=options.batch_size,
+        cosine=options.cosine,
     )
     solver = project.write(options.folder, options.force)
     print(f"Wrote {options.model} to {options.folder}. To train it:")
     print(f"  caffe train --solver {shlex.quote(str(solver))}")
 
 
+def _select_imagenet(options: argparse.Namespace) -> None:
+    if not options.source or options.lmdb:
+        raise Error(f"{options.name} takes --from, with ImageNet's folder, and no --lmdb")
+    for split, listing in zip(
+        ("train", "test"), folders.select_imagenet300k(options.source), strict=True
+    ):
+        print(
+            f"{len(listing.files)} images of {len(listing.classes)} classes in {listing.root}: "
+            f'source: "dataset:{options.name}/{split}"'
+        )
+
+
 def data(options: argparse.Namespace) -> None:
     """Download or import a data set."""
+    if options.name == folders.IMAGENET300K:
+        return _select_imagenet(options)
     name, splits = options.name, catalogue.find(options.name).sizes
     for split in splits if options.lmdb else ():
         require_new(options.lmdb / split)

@@ -23,6 +23,25 @@ def decode(content: bytes, colour: bool | None, size: tuple[int, int] = (0, 0)) 
     return np.atleast_3d(image).transpose(2, 0, 1)
 
 
+def decode_photo(content: bytes) -> NDArray[Any]:
+    """(3, height, width) bytes in RGB order, whatever the file's colours."""
+    import cv2
+
+    return cv2.cvtColor(decode(content, True).transpose(1, 2, 0), cv2.COLOR_BGR2RGB).transpose(
+        2, 0, 1
+    )
+
+
+def resize(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    """Averages when it shrinks an image, where Caffe's own resizing would skip pixels."""
+    import cv2
+
+    shrinks = height < image.shape[1] and width < image.shape[2]
+    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+    resized = cv2.resize(image.transpose(1, 2, 0), (width, height), interpolation=method)
+    return np.atleast_3d(resized).transpose(2, 0, 1)
+
+
 def read_image_list(path: str) -> list[tuple[str, int]]:
     """Each line is a file name, which may have spaces in it, and a label."""
     entries = []

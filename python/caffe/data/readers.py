@@ -1,4 +1,4 @@
-"""The records of a database or an image list, one at a time."""
+"""The records of a database, an image list, class folders or an array, one at a time."""
 
 import re
 from typing import Any, Protocol
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from caffe._core import ColourOrder, Error
 from caffe.data import images
 from caffe.data.databases import open_database
+from caffe.data.folders import Listing
 from caffe.errors import at_place
 from caffe.files import read_bytes
 from caffe.proto import Message, caffe_pb2
@@ -79,3 +80,32 @@ class ImageListReader:
         content = read_bytes(path)
         with at_place(path):
             return images.decode(content, self._param.is_color, size), self._entries[index][1]
+
+
+class FolderReader:
+    colour, decodes = ColourOrder.RGB, True
+
+    def __init__(self, listing: Listing, grey: bool = False) -> None:
+        self._listing, self._grey, self.count = listing, grey, len(listing.files)
+
+    def describe(self, index: int) -> str:
+        return f"{self._listing.root}/{self._listing.files[index][0]}"
+
+    def read(self, index: int) -> Record:
+        content = read_bytes(path := self.describe(index))
+        with at_place(path):
+            image = images.decode(content, False) if self._grey else images.decode_photo(content)
+        return image, self._listing.files[index][1]
+
+
+class ArrayReader:
+    colour, decodes = ColourOrder.RGB, False
+
+    def __init__(self, name: str, pixels: NDArray[Any], labels: NDArray[Any]) -> None:
+        self._name, self.pixels, self.labels, self.count = name, pixels, labels, len(labels)
+
+    def describe(self, index: int) -> str:
+        return f"image {index} of {self._name}"
+
+    def read(self, index: int) -> Record:
+        return self.pixels[index], self.labels[index]

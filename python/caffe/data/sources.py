@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from caffe import _core
 from caffe._core import ColourOrder, Error
-from caffe.data import named
+from caffe.data import folders, named
+from caffe.data.cropping import Cropping
 from caffe.data.prefetch import Prefetcher
-from caffe.data.readers import DatabaseReader, ImageListReader, Reader
+from caffe.data.readers import ArrayReader, DatabaseReader, FolderReader, ImageListReader, Reader
 from caffe.errors import at_place
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import blobproto_to_array
@@ -44,24 +45,23 @@ class _UnequalShapesError(Error):
 class _Batches:
     """Stacks a reader's records, cropping them first if asked to."""
 
-    def __init__(self, reader: Reader, crop: int = 0, at_random: bool = False) -> None:
-        self._reader, self._crop, self._at_random = reader, crop, at_random
+    def __init__(self, reader: Reader, cropping: Cropping | None = None) -> None:
+        self._reader, self._cropping = reader, cropping
         first = self._record((0, 0))[0]
         self.shape, self.dtype = first.shape, first.dtype
 
-    def _record(self, pick: tuple[int, int]) -> tuple[NDArray[Any], int]:
-        (index, bits), crop = pick, self._crop
-        image, label = self._reader.read(index)
-        if not crop:
-            return image, label
-        rooms = [size - crop for size in image.shape[1:]]
-        if min(rooms) < 0:
-            raise Error(f"{self._reader.describe(index)} is {image.shape}, smaller than crop_size")
-        y, x = (
-            draw * (room + 1) >> 32 if self._at_random else room // 2
-            for draw, room in zip(divmod(bits, 1 << 32), rooms, strict=True)
+    @property
+    def fit_memory(self) -> bool:
+        return (
+            self._reader.count * math.prod(self.shape) * self.dtype.itemsize <= MOST_RESIDENT_BYTES
         )
-        return image[:, y : y + crop, x : x + crop].copy(), label
+
+    def _record(self, pick: tuple[int, int]) -> tuple[NDArray[Any], int]:
+        image, label = self._reader.read(pick[0])
+        if not self._cropping:
+            return image, label
+        with at_place(self._reader.describe(pick[0])):
+            return self._cropping(image, pick[1]), label
 
     def read(self, picks: Picks, any_shape: bool = False) -> Batch:
         if self._reader.decodes:
@@ -113,24 +113,42 @@ def _decoded_colour(layer: Message) -> bool | None:
     return True if forces_colour else False if transform.force_gray else None
 
 
-def _file_records(layer: Message, training: bool) -> tuple[_core.Records, bool]:
-    """The records, and whether they are resident."""
-    reader: Reader
+def _open_reader(layer: Message) -> Reader:
     if layer.type == "ImageData":
-        reader, batch = ImageListReader(layer.image_data_param), layer.image_data_param.batch_size
-    else:
-        reader = DatabaseReader(layer.data_param.source, _decoded_colour(layer))
-        batch = layer.data_param.batch_size
+        return ImageListReader(layer.image_data_param)
+    source, colour = layer.data_param.source, _decoded_colour(layer)
+    if source.startswith(NAMED_PREFIX):
+        name, _, split = source.removeprefix(NAMED_PREFIX).partition("/")
+        if name != folders.IMAGENET300K:
+            return ArrayReader(source, *named.load(name, split))
+        return FolderReader(folders.imagenet300k(split), colour is False)
+    if source and Path(source).is_dir() and not folders.is_database(Path(source)):
+        return FolderReader(folders.list_folder(Path(source)), colour is False)
+    return DatabaseReader(source, colour)
+
+
+def _read_records(layer: Message, cropping: Cropping) -> tuple[_core.Records, bool]:
+    """The records, and whether they are whole and resident."""
+    reader = _open_reader(layer)
+    if cropping.resizes:
+        cropped = _Batches(reader, cropping)
+        records = cropped.records()
+        if not cropping.at_random and cropped.fit_memory:
+            records.make_resident()
+        return records, False
+    if isinstance(reader, ArrayReader):
+        return records_of(reader.pixels, reader.labels, reader.colour), True
+    batch = (layer.image_data_param if layer.type == "ImageData" else layer.data_param).batch_size
     transform = layer.transform_param
     crops = transform.crop_size and not transform.mean_file and not transform.pad
     whole = _Batches(reader)
-    if reader.count * math.prod(whole.shape) * whole.dtype.itemsize <= MOST_RESIDENT_BYTES:
+    if whole.fit_memory:
         with contextlib.suppress(*[_UnequalShapesError] if crops or batch == 1 else []):
             records = whole.records()
             records.make_resident()
             return records, True
     if crops:
-        return _Batches(reader, transform.crop_size, training).records(), False
+        return _Batches(reader, cropping).records(), False
     return whole.records(any_shape=batch == 1), False
 
 
@@ -146,17 +164,16 @@ def _identity(layer: Message) -> object:
 
 
 def _records(layer: Message, training: bool, backend: _core.Backend) -> _core.Records:
-    source, identity = layer.data_param.source, _identity(layer)
+    source, cropping = layer.data_param.source, Cropping.of(layer.transform_param, training)
+    identity = None if cropping.resizes else _identity(layer)
     key = sharing_key(identity, backend)
     with _opening:
         for known in (sharing_key(source, backend), key):
             if (records := resident.get(known)) is not None:
+                if cropping.resizes:
+                    raise Error("a study's images cannot be resized by a layer. Set image_size")
                 return records
-        if source.startswith(NAMED_PREFIX):
-            name, _, split = source.removeprefix(NAMED_PREFIX).partition("/")
-            records, is_resident = records_of(*named.load(name, split), ColourOrder.RGB), True
-        else:
-            records, is_resident = _file_records(layer, training)
+        records, is_resident = _read_records(layer, cropping)
         if is_resident and identity:
             resident[key] = records
         return records

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from caffe._core import Error
 from caffe.data import catalogue
 from caffe.data.catalogue import DataSet
 from caffe.data.sources import NAMED_PREFIX
-from caffe.errors import suggestion
+from caffe.models import parts
 from caffe.models.project import Project
 from caffe.net_spec import NetSpec, Top, layers, params
 from caffe.proto import Message, caffe_pb2
@@ -115,79 +116,40 @@ def _add_classifier(net: NetSpec, model: Model, filler: dict[str, str]) -> Top:
         add(last, model.head, num_output=CLASSES, weight_filler=filler)
         return top
     add(last, "QFC", num_output=math.ceil(CLASSES / 4), weight_filler=filler)
-    parts: tuple[Top, Top] = layers.Slice(top, slice_point=CLASSES, ntop=2)
-    top, unused = parts
-    net.scores, net.unused, net.silence = top, unused, layers.Silence(unused, ntop=0)
-    return top
+    return parts.keep_first_scores(net, top, CLASSES)
 
 
-def _data_layer(data: DataSet, phase: int, batch: int, transform: dict[str, Any]) -> NetSpec:
-    training = phase == caffe_pb2.TRAIN
-    net = NetSpec()
-    net.data, net.label = layers.Data(
-        source=f"{NAMED_PREFIX}{data.name}/{'train' if training else 'test'}",
-        batch_size=batch,
-        transform_param=transform,
-        include={"phase": phase},
-        ntop=2,
-        **({"shuffle": True} if training else {}),
-    )
-    return net
-
-
-def _train_test(model: Model, filler: dict[str, str], data: DataSet, augment: bool) -> Message:
-    recipe = RECIPES[model.family]
+def _data_layers(recipe: Recipe, data: DataSet, augment: bool) -> tuple[NetSpec, NetSpec]:
+    source = NAMED_PREFIX + data.name
     transform = {"scale": (4 if augment else 1) / 255, "mean_value": recipe.mean}
     augmentation = {"mirror": True, "pad": 2, "crop_size": data.shape[1]} if augment else {}
-    net = _data_layer(data, caffe_pb2.TRAIN, recipe.batch, transform | augmentation)
-    scores = _add_classifier(net, model, filler)
-    net.accuracy = layers.Accuracy(scores, net.label, include={"phase": caffe_pb2.TEST})
-    net.loss = layers.SoftmaxWithLoss(scores, net.label)
-    param = net.to_proto()
-    param.layer.insert(
-        1, _data_layer(data, caffe_pb2.TEST, TEST_BATCH, transform).to_proto().layer[0]
+    return (
+        parts.data_layer(
+            caffe_pb2.TRAIN, f"{source}/train", recipe.batch, transform | augmentation
+        ),
+        parts.data_layer(caffe_pb2.TEST, f"{source}/test", TEST_BATCH, transform),
     )
-    return param
-
-
-def _deploy(model: Model, filler: dict[str, str], data: DataSet) -> Message:
-    net = NetSpec()
-    net.data = layers.Input(shape={"dim": [1, *data.shape]})
-    net.prob = layers.Softmax(_add_classifier(net, model, filler))
-    return net.to_proto()
 
 
 def _solver(recipe: Recipe, data: DataSet, epochs: int, augment: bool) -> Message:
     epoch = math.ceil(data.sizes["train"] / recipe.batch)
     iterations = epochs * epoch
-    return caffe_pb2.SolverParameter(
-        net="train_test.prototxt",
-        paths_from_solver_folder=True,
+    return parts.solver(
         test_iter=[data.sizes["test"] // TEST_BATCH],
         test_interval=epoch,
         base_lr=0.01,
         lr_policy="multistep",
         gamma=0.1,
         stepvalue=[iterations * 7 // 10, iterations * 9 // 10],
-        momentum=0.9,
         weight_decay=1e-3 if augment else recipe.weight_decay,
         max_iter=iterations,
-        display=100,
         snapshot=epoch * max(10, epochs // 10),
-        snapshot_prefix="snapshots/model",
     )
 
 
 def build(
-    name: str,
-    init: str | None = None,
-    data: str | None = None,
-    epochs: int | None = None,
-    augment: bool = False,
+    name: str, init: str | None, data: str | None, epochs: int | None, augment: bool
 ) -> Project:
-    """The nets and solver of a model such as "mnist/FQReLU-QIP-1"."""
-    if name not in MODELS:
-        raise Error(f'unknown model "{name}"{suggestion(name, MODELS) or ". See caffe new --list"}')
     model = MODELS[name]
     fillers = INITIALISATIONS if model.is_quaternion else _REAL_INITIALISATIONS
     if init is not None and init.lower() not in fillers:
@@ -200,16 +162,12 @@ def build(
     if augment and model.family != "cifar10":
         raise Error("the augmented recipe is for the cifar10 models: a mirrored digit is no digit")
     recipe = RECIPES[model.family]
-    epochs = recipe.epochs if epochs is None else epochs
-    if not 1 <= epochs <= 1_000_000:
-        raise Error(f"the number of epochs must be 1 to 1,000,000, not {epochs}")
-
+    classifier = partial(_add_classifier, model=model, filler=filler)
     project = Project(
-        _train_test(model, filler, data_set, augment),
-        _deploy(model, filler, data_set),
-        _solver(recipe, data_set, epochs, augment),
+        parts.train_test_net(*_data_layers(recipe, data_set, augment), classifier),
+        parts.deploy_net(data_set.shape, classifier),
+        _solver(recipe, data_set, epochs or recipe.epochs, augment),
     )
     if model.family == "mnist" and filler["type"] == "channelwise_he":
         project.solver.clip_gradients = MNIST_GRADIENT_CLIP
-    project.train_test.name = project.deploy.name = name
     return project

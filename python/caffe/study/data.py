@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 
 from caffe import _core
 from caffe._core import ColourOrder, Error
-from caffe.data import catalogue, images, named, sources
+from caffe.data import catalogue, folders, images, named, sources
 from caffe.data.readers import DatabaseReader
 from caffe.errors import at_place, suggestion
 from caffe.files import read_bytes
 
 Split = tuple[NDArray[Any], NDArray[Any]]
 
-_IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _lending = threading.Lock()
 
 
@@ -70,23 +69,9 @@ def _read_database(path: Path) -> tuple[Split, ColourOrder]:
     ), reader.colour
 
 
-def _class_names(folder: Path) -> list[str]:
-    return sorted(
-        p.name for p in folder.iterdir() if p.is_dir() and not p.name.startswith((".", "__"))
-    )
-
-
-def _read_class_folders(folder: Path, classes: list[str], side: int) -> Split:
-    if unknown := sorted(set(_class_names(folder)) - set(classes)):
-        raise Error(f"{folder} has classes that the training set lacks: {', '.join(unknown)}")
-    files = [
-        (path, label)
-        for label, name in enumerate(classes)
-        for path in sorted((folder / name).rglob("[!.]*"))
-        if path.suffix.lower() in _IMAGE_SUFFIXES
-    ]
-    if not files:
-        raise Error(f"{folder} has no class folders with images in them")
+def _read_class_folders(folder: Path, side: int) -> Split:
+    files = [(folder / name, label) for name, label in folders.list_folder(folder).files]
+    files.sort(key=lambda entry: entry[::-1])  # by path component, as stored checksums expect
 
     def read(entry: tuple[Path, int]) -> tuple[NDArray[Any], int]:
         with at_place(entry[0]):
@@ -132,15 +117,11 @@ def _read_npz(path: Path) -> dict[str, Split]:
 def _read(path: Path, side: int) -> tuple[dict[str, Split], ColourOrder]:
     if path.is_file():
         return _read_npz(path), ColourOrder.RGB
-    parts = {"train": path}
-    if (path / "train").is_dir():
-        held_out = [path / name for name in ("test", "val") if (path / name).is_dir()]
-        parts = dict(zip(("train", "test"), [path / "train", *held_out], strict=False))
-    if any((parts["train"] / name).exists() for name in ("data.mdb", "CURRENT")):
+    parts = folders.split_folders(path)
+    if folders.is_database(parts["train"]):
         databases = {split: _read_database(folder) for split, folder in parts.items()}
         return {split: read[0] for split, read in databases.items()}, databases["train"][1]
-    classes = _class_names(parts["train"])
-    return {s: _read_class_folders(f, classes, side) for s, f in parts.items()}, ColourOrder.RGB
+    return {s: _read_class_folders(f, side) for s, f in parts.items()}, ColourOrder.RGB
 
 
 def _hold_out(splits: dict[str, Split], name: str, share: float) -> None:

@@ -35,7 +35,7 @@ struct StoredRecords {
 struct Transform {
   Index height, width, pad;
   bool random_crop, mirror;
-  float scale;
+  const float* scales;  // for each channel
   Input mean;
 };
 
@@ -87,7 +87,7 @@ struct AssembleBatch {
                             : read_constant(static_cast<const unsigned char*>(records.pixels) + at);
     const Input& mean = transform.mean;
     return (pixel - read_constant(mean.data + mean.offset(0, y * records.width + x, c))) *
-           transform.scale;
+           read_constant(transform.scales + c);
   }
 };
 
@@ -159,6 +159,7 @@ class DataLayer : public Layer {
                                 shape[2]};
     Transform transform = transform_;
     transform.mean.data = recorder.use(mean_);
+    transform.scales = recorder.constant(scales_);
     Cursor* const place = recorder.use<Cursor>(cursor());
     // Finding an image is worth repeating for each row only where threads are plentiful.
     const Index band = recorder.backend()->is_gpu() ? 1 : 32;
@@ -206,14 +207,29 @@ class DataLayer : public Layer {
     for (int i = 0; i < values; ++i) mean.push_back(own.real("mean_value", i));
     mean_ = make_buffer(greater(std::ssize(mean), 1));
     std::copy(mean.begin(), mean.end(), mean_->write());
-    transform_ = {crop ? crop : shape[1], crop ? crop : shape[2], pad,   phase() == Phase::kTrain,
-                  own.flag("mirror"),     own.real("scale"),      layout};
+    transform_ = {crop ? crop : shape[1],
+                  crop ? crop : shape[2],
+                  pad,
+                  phase() == Phase::kTrain,
+                  own.flag("mirror"),
+                  nullptr,
+                  layout};
+
+    const int deviations = own.size("std_value");
+    require(deviations <= 1 || deviations == shape[0], "there are ", deviations,
+            " std_value entries for ", shape[0], " channels");
+    scales_.assign(shape[0], own.real("scale"));
+    for (int c = 0; deviations > 0 && c < shape[0]; ++c) {
+      require(own.real("std_value", c % deviations) > 0, "std_value must be positive");
+      scales_[c] /= own.real("std_value", c % deviations);
+    }
   }
 
   Shape shape_;  // of a record
   Index batch_ = 0, window_batches_ = 0;
   RecordOrder order_{};
   Transform transform_{};
+  std::vector<float> scales_;
   BufferPtr pixels_, labels_, mean_, window_start_;
   Cursor window_ = kNoWindow;
 };

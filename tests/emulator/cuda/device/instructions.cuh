@@ -1,0 +1,28 @@
+// Stands in for src/cuda/device/instructions.cuh, following the PTX manual.
+#pragma once
+
+#include "caffe/device/portable.hpp"
+
+namespace caffe::cuda {
+
+inline unsigned begin_wave() { return blockIdx.x; }
+
+template <class T>
+T* shared_memory() {
+  return static_cast<T*>(emulator::current().shared_memory);
+}
+
+inline void mma_tf32(Array<float, 4>& c, Array<float, 4> a, Array<float, 2> b) {
+  const auto cut = [](float value) { return __uint_as_float(__float_as_uint(value) & ~0x1fffu); };
+  const emulator::Words* const lanes =
+      emulator::exchange(~0u, {cut(a[0]), cut(a[1]), cut(a[2]), cut(a[3]), cut(b[0]), cut(b[1])});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k) {
+      c[i] +=
+          lanes[4 * g + k % 4][k / 4 * 2 + i / 2] * lanes[4 * (2 * t + i % 2) + k % 4][4 + k / 4];
+    }
+  }
+}
+
+}  // namespace caffe::cuda

@@ -1,0 +1,117 @@
+"""Quaternion, PHM and attention layers as PyTorch's libraries have them, under their names.
+
+Channels come in r|i|j|k blocks, and weights are expanded into one real matrix on every step.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+Tensor = Any
+
+
+def hamilton_matrix(r: Tensor, i: Tensor, j: Tensor, k: Tensor) -> Tensor:
+    rows = [(r, -i, -j, -k), (i, r, -k, j), (j, k, r, -i), (k, -j, i, r)]
+    return torch.cat([torch.cat(row, 1) for row in rows])
+
+
+class _QuaternionWeights(nn.Module):  # type: ignore[misc]
+    def __init__(self, shape: tuple[int, ...], fan: int, biases: int) -> None:
+        super().__init__()
+        for component in "rijk":
+            setattr(
+                self, f"{component}_weight", nn.Parameter(torch.randn(shape) * (2 * fan) ** -0.5)
+            )
+        self.bias = nn.Parameter(torch.zeros(biases)) if biases else None
+
+    def components(self) -> list[Tensor]:
+        return [self.r_weight, self.i_weight, self.j_weight, self.k_weight]
+
+
+class QuaternionConv(_QuaternionWeights):
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int,
+        stride: int = 1,
+        pad: int = 0,
+        bias: bool = True,
+        axes: int = 2,
+        transposed: bool = False,
+    ) -> None:
+        sides = (inputs // 4, outputs // 4) if transposed else (outputs // 4, inputs // 4)
+        super().__init__(sides + (kernel,) * axes, inputs * kernel**axes, outputs * bias)
+        self.stride, self.pad = stride, pad
+        self.product = getattr(F, f"conv{'_transpose' * transposed}{axes}d")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.product(
+            x, hamilton_matrix(*self.components()), self.bias, self.stride, self.pad
+        )
+
+
+class QuaternionLinear(_QuaternionWeights):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__((inputs // 4, outputs // 4), inputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, hamilton_matrix(*(w.T for w in self.components())), self.bias)
+
+
+class FQReLU(nn.Module):  # type: ignore[misc]
+    def forward(self, x: Tensor) -> Tensor:
+        q = x.unflatten(1, (4, -1))
+        return (q * (q[:, :1] >= 0)).flatten(1, 2)
+
+
+def kronecker_sum(rule: Tensor, weights: Tensor) -> Tensor:
+    return torch.einsum("tpq,tac...->paqc...", rule, weights).flatten(2, 3).flatten(0, 1)
+
+
+class PHM(nn.Module):  # type: ignore[misc]
+    def __init__(self, n: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.a = nn.Parameter(torch.randn(n, n, n) / n)
+        self.s = nn.Parameter(torch.randn(n, outputs // n, inputs // n) * inputs**-0.5)
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, kronecker_sum(self.a, self.s), self.bias)
+
+
+class AxialAttention(nn.Module):  # type: ignore[misc]
+    def __init__(self, channels: int, length: int, along_width: bool, heads: int = 8) -> None:
+        super().__init__()
+        self.heads, self.size = heads, channels // heads
+        self.order, self.back = (
+            ((0, 2, 1, 3), (0, 2, 1, 3)) if along_width else ((0, 3, 1, 2), (0, 2, 3, 1))
+        )
+        self.qkv_transform = nn.Conv1d(channels, 2 * channels, 1, bias=False)
+        self.bn_qkv, self.bn_output = nn.BatchNorm1d(2 * channels), nn.BatchNorm1d(2 * channels)
+        self.bn_similarity = nn.BatchNorm2d(3 * heads)
+        self.relative = nn.Parameter(torch.randn(2 * self.size, 2 * length - 1) * self.size**-0.5)
+        positions = torch.arange(length)
+        self.register_buffer(
+            "offsets", positions[:, None] - positions + length - 1, persistent=False
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        lines, sizes = x.permute(self.order), [self.size // 2, self.size // 2, self.size]
+        projected = self.bn_qkv(self.qkv_transform(lines.flatten(0, 1)))
+        q, k, v = projected.unflatten(1, (self.heads, -1)).split(sizes, 2)
+        rq, rk, rv = self.relative[:, self.offsets].split(sizes)
+        terms = [
+            torch.einsum("bgci,bgcj->bgij", q, k),
+            torch.einsum("bgci,cij->bgij", q, rq),
+            torch.einsum("bgcj,cji->bgij", k, rk),
+        ]
+        weights = self.bn_similarity(torch.cat(terms, 1)).unflatten(1, (3, -1)).sum(1).softmax(3)
+        halves = [
+            torch.einsum("bgij,bgcj->bgci", weights, v),
+            torch.einsum("bgij,cij->bgci", weights, rv),
+        ]
+        y = self.bn_output(torch.stack(halves, 3).flatten(1, 3)).unflatten(1, (-1, 2)).sum(2)
+        return y.unflatten(0, lines.shape[:2]).permute(self.back)
