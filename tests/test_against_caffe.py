@@ -13,20 +13,10 @@ with np.load(ROOT / "tests" / "bvlc" / "recorded.npz") as archive:
     for key, values in archive.items():
         RECORDED.setdefault(key.split("/")[0], {})[key.split("/")[1]] = values
 
-NOT_IN_CAFFE_1 = {
-    "AxialAttention",
-    "Clip",
-    "Swish",
-    "FQReLU",
-    "SQReLU",
-    "PHM",
-    "QFC",
-    "QIP",
-    "QuaternionConvolution",
-    "QuaternionPooling",
-    "ToQuaternion",
-}
 TYPES = caffe.layer_type_list()
+NOT_IN_CAFFE_1 = {"AxialAttention", "Clip", "Swish", "ModReLU", "PHM", "PHMConvolution"} | {
+    name for name in TYPES if "Q" in name
+}
 
 
 @pytest.fixture(autouse=True)

@@ -82,11 +82,74 @@ def test_larger_convolution(kind, items, channels, outputs, size, kernel, pad, t
     check_convolution(kind, rng, tolerance, items, channels, outputs, size, kernel, pad=pad)
 
 
+@pytest.mark.parametrize("seed", range(9))
+def test_quaternion_deconvolution(seed, tolerance, plan):
+    """It is the input gradient of a convolution with the conjugate weights."""
+    rng = np.random.default_rng(seed)
+    axes, group = 1 + seed % 3, 1 + seed // 6
+    kernel, stride, dilation = rng.integers(1, (4, 4, 3), (axes, 3)).T.tolist()
+    window = {"stride": stride, "pad": [seed % 2] * axes, "dilation": dilation, "group": group}
+    channels, outputs = (int(n) * group for n in rng.integers(1, 8, 2))
+    shape = (3, 4 * channels, *rng.integers(3, 6, axes))
+    net = single_layer(
+        "QuaternionDeconvolution",
+        shape,
+        num_output=outputs,
+        kernel_size=kernel,
+        **window,
+        **FILLERS,
+    )
+    x, dy, (y, dx, dw, db) = run(net, rng)
+    weights, bias = (blob.data for blob in net.params["layer"])
+    signs = np.resize([1, -1, -1, -1], weights.shape[1]).reshape(-1, *[1] * axes)
+    back, forth, slopes, _ = reference.convolution(
+        dy, weights * signs, np.zeros(4 * channels), x, **window, quaternion=True
+    )
+    assert_close(y, forth + bias.reshape(-1, *[1] * axes), tolerance)
+    assert_close(dx, back, tolerance)
+    assert_close(dw, slopes * signs, tolerance)
+    assert_close(db, dy.sum((0, *range(2, 2 + axes))), tolerance)
+
+
+@pytest.mark.parametrize("n", range(1, 7))
+def test_phm_convolution(n, tolerance, plan):
+    rng = np.random.default_rng(n)
+    axes, group = 1 + n % 3, 1 + n % 2
+    window = {
+        "stride": [1 + n // 4] * axes,
+        "pad": [1] * axes,
+        "dilation": [1] * axes,
+        "group": group,
+    }
+    channels, outputs = (int(count) * group * n for count in rng.integers(1, 5, 2))
+    shape = (3, channels, *rng.integers(3, 7, axes))
+    net = single_layer(
+        "PHMConvolution",
+        shape,
+        phm_param={"n": n},
+        num_output=outputs,
+        kernel_size=[3, 2, 1][:axes],
+        **window,
+    )
+    x, dy, (y, dx, da, ds, db) = run(net, rng)
+    a, s, bias = (blob.data.astype(float) for blob in net.params["layer"])
+    matrix = np.einsum("tpq,tac...->apcq...", a, s)
+    expected = reference.convolution(
+        x, matrix.reshape(outputs, -1, *s.shape[3:]), bias, dy, **window, quaternion=False
+    )
+    gradient, flat = expected[2].reshape(*matrix.shape[:4], -1), s.reshape(*s.shape[:3], -1)
+    assert_close(y, expected[0], tolerance)
+    assert_close(dx, expected[1], tolerance)
+    assert_close(da, np.einsum("apcqi,taci->tpq", gradient, flat), tolerance)
+    assert_close(ds, np.einsum("apcqi,tpq->taci", gradient, a).reshape(s.shape), tolerance)
+    assert_close(db, expected[3], tolerance)
+
+
 @pytest.mark.parametrize("instructions", ["avx2", "baseline"])
 def test_every_instruction_set(instructions):
     files = [
         ROOT / "tests" / f"test_{name}.py"
-        for name in ("products", "layers", "plan", "against_caffe")
+        for name in ("products", "layers", "plan", "against_caffe", "attention", "toolbox")
     ]
     chosen = ["-k", "cpu and not instruction and not off", "-p", "no:cacheprovider"]
     result = run_python("-m", "pytest", *files, *chosen, CAFFE_CPU=instructions)

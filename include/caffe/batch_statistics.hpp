@@ -149,7 +149,7 @@ class BatchStatistics {
   Table differentiate(Recorder& recorder, Index items, Index pixels, const Term& term,
                       Index count) const {
     const auto gradient = [&](const Port* port) {
-      return port && port->wants_gradient ? recorder.accumulator(port->diff) : Accumulator{};
+      return port ? port->accumulator(recorder) : Accumulator{};
     };
     float* const result = recorder.scratch(kGradientCoefficients * settings_.channels);
     sum_channels(

@@ -24,6 +24,10 @@ struct Port {
 
   Index count() const { return shape.count(); }
   Sites sites() const;
+  // For a parameter. It has no data if the gradient is not wanted.
+  Accumulator accumulator(Recorder& recorder) const {
+    return wants_gradient ? recorder.accumulator(diff) : Accumulator{};
+  }
 
   // The views take the shape's own channels and pixels unless others are given.
   struct Geometry {

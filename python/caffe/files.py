@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -58,14 +58,15 @@ def replacing(path: StrPath) -> Iterator[BinaryIO]:
         raise Error(f"cannot write {path}: {error.strerror}") from None
 
 
-def check_replaceable(path: StrPath, content: bytes) -> None:
-    if Path(path).exists() and read_bytes(path) != content:
-        raise Error(f"{path} exists and differs. Choose another name, or add --force")
+def write_all(contents: Mapping[Path, bytes], overwrite: bool = False) -> None:
+    """Write files, but none if one would replace other content unasked."""
+    for path, content in () if overwrite else contents.items():
+        if path.exists() and read_bytes(path) != content:
+            raise Error(f"{path} exists and differs. Choose another name, or add --force")
+    for path, content in contents.items():
+        with replacing(path) as file:
+            file.write(content)
 
 
 def write_new(path: StrPath, content: bytes, overwrite: bool = False) -> None:
-    """Write a file, but replace other content only if asked."""
-    if not overwrite:
-        check_replaceable(path, content)
-    with replacing(path) as file:
-        file.write(content)
+    write_all({Path(path): content}, overwrite)

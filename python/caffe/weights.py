@@ -99,8 +99,10 @@ def _read_hdf5(
     return stored
 
 
-def load_weights(path: StrPath, params: Parameters, borrowed: Mapping[str, Sequence[bool]]) -> None:
-    """Load by layer name. Nothing changes unless everything that matches fits."""
+def load_weights(
+    path: StrPath, params: Parameters, borrowed: Mapping[str, Sequence[bool]]
+) -> list[str]:
+    """Load by layer name, and return the layers left unfilled. Nothing changes if any misfits."""
     if is_hdf5(path):
         stored = _read_hdf5(path, borrowed)
     else:
@@ -120,6 +122,7 @@ def load_weights(path: StrPath, params: Parameters, borrowed: Mapping[str, Seque
         log.warning("%s has weights that no layer takes: %s", path, ", ".join(unused))
     if unfilled := [name for name in params if name not in stored]:
         log.warning("%s has no weights for: %s", path, ", ".join(unfilled))
+    return unfilled
 
 
 def _listed(names: Iterable[str]) -> str:

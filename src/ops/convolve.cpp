@@ -26,7 +26,7 @@ struct FoldWeightGradient {
     for (int i = 0; i < 4; ++i) {
       const float sum = team.sum(total.lanes[i]);
       if (team.rank == 0 && 4 * quad + i < filter.channels) {
-        gradient.add(filter.offset(output, 4 * quad + i, tap), sum);
+        gradient.add(filter.offset(output, 4 * quad + i, tap), filter.sign(i) * sum);
       }
     }
   }
@@ -109,10 +109,10 @@ void record_weight_gradient(Recorder& recorder, const WeightGradient& product, f
 std::string packing_key(const Correlation& product) {
   const Convolution& shape = product.shape;
   const Filter& filter = shape.filter;
-  return text(
-      product.weights,
-      Shape{shape.window.transposed, shape.groups, shape.inputs, shape.outputs, shape.window.taps(),
-            filter.quaternion, filter.output_stride, filter.channel_stride, filter.first_channel});
+  return text(product.weights,
+              Shape{shape.window.transposed, shape.groups, shape.inputs, shape.outputs,
+                    shape.window.taps(), filter.quaternion, filter.output_stride,
+                    filter.channel_stride, filter.first_channel, filter.conjugated});
 }
 
 Convolve dense(Index rows, Index inputs, Index outputs) {

@@ -44,7 +44,7 @@ void skip_zero_components(Graph& graph, const Backend& backend) {
   const std::vector<Node*> consumers = graph.consumers();
   for (Node& node : graph.nodes) {
     const EmbedChannels* const embedding = node.as<EmbedChannels>();
-    if (!embedding || !graph.values[node.top[0]].hidden()) continue;
+    if (!embedding || embedding->luminance || !graph.values[node.top[0]].hidden()) continue;
     Node* const consumer = consumers[node.top[0]];
     const Convolve* const convolution = plain_convolution(consumer);
     if (!convolution || convolution->shape.groups != 1) continue;

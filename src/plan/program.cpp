@@ -52,15 +52,21 @@ std::vector<WaveTime> Program::profile() {
       if (!previous || *previous != step.name) time.steps += (previous ? ", " : "") + step.name;
       previous = &step.name;
     }
-    const auto repeated = backend_->compile(std::vector<Wave>(kRepeats, wave));
-    const int launches = backend_->is_gpu() ? 8 : 1;  // to hide the cost of starting and waiting
-    for (int trial = 0; trial < kTrials; ++trial) {
-      const auto start = std::chrono::steady_clock::now();
-      repeated->launch(launches);
-      backend_->synchronize();
-      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-      time.seconds = lesser(time.seconds, elapsed.count() / (kRepeats * launches));
-    }
+    const auto seconds = [&](int repeats, int launches) {
+      const auto repeated = backend_->compile(std::vector<Wave>(repeats, wave));
+      double least = INFINITY;
+      for (int trial = 0; trial < kTrials; ++trial) {
+        const auto start = std::chrono::steady_clock::now();
+        repeated->launch(launches);
+        backend_->synchronize();
+        const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+        least = lesser(least, elapsed.count() / (repeats * launches));
+      }
+      return least;
+    };
+    // A short wave is repeated, to hide the cost of starting and waiting.
+    time.seconds = seconds(1, 1);
+    if (time.seconds < 2e-4) time.seconds = seconds(kRepeats, backend_->is_gpu() ? 8 : 1);
   }
   return times;
 }

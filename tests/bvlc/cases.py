@@ -84,6 +84,7 @@ LAYERS = [
     case("Log", [Positive(IMAGE)], "log_param { base: 10 scale: 2 shift: 1 }"),
     case("MVN", [IMAGE]),
     case("MVN", [(3, 5)], "mvn_param { across_channels: true normalize_variance: false }"),
+    case("ModReLU", [WIDE]),
     case("MultinomialLogisticLoss", [Positive((3, 4)), [3, 1, 0]]),
     case("PReLU", [WIDE]),
     case("PReLU", [IMAGE], "prelu_param { channel_shared: true }"),
@@ -93,9 +94,17 @@ LAYERS = [
     case("Power", [Positive(IMAGE)], "power_param { power: 1.5 scale: 2 shift: 1 }"),
     case("Power", [IMAGE], "power_param { power: 2 }"),
     case("PHM", [IMAGE], "phm_param { num_output: 6 n: 2 }"),
+    case("PHMConvolution", [IMAGE], "phm_param { n: 2 } convolution_param { num_output: 4 group: 2 " + WINDOW + " }"),
     case("Python", [IMAGE], 'python_param { module: "python_layers" layer: "Amplify" param_str: "3" }'),
     case("QFC", [IMAGE], "inner_product_param { num_output: 2 }"),
     case("QIP", [IMAGE], "inner_product_param { num_output: 2 }"),
+    case("QuaternionBatchNorm", [IMAGE], train=True),
+    case("QuaternionBatchNorm", [IMAGE], "quaternion_batch_norm_param { eps: 1 }"),
+    case("QuaternionBatchNorm", [WIDE], "quaternion_batch_norm_param { mode: SHARED_VARIANCE }", train=True),
+    case("QuaternionBatchNorm", [(3, 4)], "quaternion_batch_norm_param { mode: SHARED_VARIANCE }"),
+    case("QuaternionDeconvolution", [(2, 8, 2, 3)], "convolution_param { num_output: 2 " + WINDOW + " }"),
+    case("QuaternionDropout", [IMAGE]),
+    case("QuaternionNorm", [WIDE]),
     case("QuaternionConvolution", [IMAGE], "convolution_param { num_output: 2 " + WINDOW + " }"),
     case("QuaternionPooling", [IMAGE], "pooling_param { " + WINDOW + " }"),
     case("RNN", [SEQUENCE, CONTINUES, (2, 5)], "recurrent_param { num_output: 3 }"),
@@ -124,6 +133,7 @@ LAYERS = [
     case("Threshold", [FIXED_IMAGE], "threshold_param { threshold: 0.2 }"),
     case("Tile", [IMAGE], "tile_param { axis: 2 tiles: 3 }"),
     case("ToQuaternion", [(2, 3, 2, 2)]),
+    case("ToQuaternion", [(2, 3, 2, 2)], "to_quaternion_param { real_part: LUMINANCE channel_order: BGR }"),
 ]  # fmt: skip
 
 TRANSFORM = "transform_param { scale: 0.5 crop_size: 3 mean_value: [1, 2, 3] }"
@@ -172,7 +182,11 @@ def has_gradient(c):
 
 def is_learned(c, layer, index):
     """False for the blobs that hold running statistics."""
-    return layer != "layer" or index < {"BatchNorm": 0, "AxialAttention": 8}.get(c.type, index + 1)
+    return layer != "layer" or index < {
+        "BatchNorm": 0,
+        "QuaternionBatchNorm": 2,
+        "AxialAttention": 8,
+    }.get(c.type, index + 1)
 
 
 def build(caffe, c):

@@ -19,6 +19,9 @@ struct Filter {
   // Input channel c stands for weight channel first_channel + c * channel_step. An input whose
   // other components are known to be zero has fewer channels than the weights.
   Index first_channel = 0, channel_step = 1;
+  bool conjugated = false;  // the blob holds the conjugates of the quaternions
+
+  CAFFE_INLINE float sign(int component) const { return conjugated && component > 0 ? -1.f : 1.f; }
 
   CAFFE_INLINE Index offset(Index output, Index channel, Index tap) const {
     return output * output_stride + channel * channel_stride + tap * tap_stride;
@@ -29,12 +32,15 @@ struct Filter {
     const Index channel = first_channel + input * channel_step;
     if (!quaternion) return weights[offset(output, channel, tap)];
     const int right = channel & 3, left = (output & 3) ^ right;
-    return hamilton_sign(left, right) * weights[offset(output >> 2, channel - right + left, tap)];
+    return sign(left) * hamilton_sign(left, right) *
+           weights[offset(output >> 2, channel - right + left, tap)];
   }
 
   CAFFE_INLINE Quad whole(const float* weights, Index output, Index input, Index tap) const {
     const float* w = weights + offset(output, 4 * input, tap);
-    return Quad::repeat(w[0], w[channel_stride], w[2 * channel_stride], w[3 * channel_stride]);
+    const Quad q =
+        Quad::repeat(w[0], w[channel_stride], w[2 * channel_stride], w[3 * channel_stride]);
+    return conjugated ? conjugate(q) : q;
   }
 };
 

@@ -195,10 +195,35 @@ CAFFE_INLINE Pack<L> maximum(Pack<L> a, Pack<L> b) {
 
 #ifdef CAFFE_DEVICE_CODE
 
+CAFFE_INLINE Quad first_of_each_quad(const Array<Quad, 4>& p) {
+  return {p[0].lanes[0], p[1].lanes[0], p[2].lanes[0], p[3].lanes[0]};
+}
+
+template <int L>
+CAFFE_INLINE Quad spread_over_quads(const float* values, Index /*stride*/) {
+  return Quad::all(*values);
+}
+
 CAFFE_INLINE float maximum(float a, float b) { return fmaxf(a, b); }
 CAFFE_INLINE float exp_of_negative(float x) { return __expf(x); }
 
 #else
+
+constexpr int even_lane(int lane) { return 2 * lane; }
+constexpr int quad_of_lane(int lane) { return lane / 4; }
+
+template <int L>
+CAFFE_INLINE Pack<L> first_of_each_quad(const Array<Pack<L>, 4>& p) {
+  return shuffle<even_lane>(shuffle<even_lane>(p[0], p[1]), shuffle<even_lane>(p[2], p[3]));
+}
+
+// Each of L / 4 values fills a quad.
+template <int L>
+CAFFE_INLINE Pack<L> spread_over_quads(const float* values, Index stride) {
+  const auto value = [&](int i) { return i < L / 4 ? values[i * stride] : 0; };
+  const Pack<L> first{{value(0), value(1), value(2), value(3)}};
+  return shuffle<quad_of_lane>(first, first);
+}
 
 // For x <= 0, with a relative error of 2e-7 plus that of x itself, and never below e^-87.
 template <int L>

@@ -22,13 +22,25 @@ CAFFE_INLINE Pack<L> real_part(Pack<L> q) {
   return swizzle<0, 0, 0, 0>(q);
 }
 
-// The squared norm, in all four lanes.
+// The dot product, in all four lanes.
+template <int L>
+CAFFE_INLINE Pack<L> dot(Pack<L> p, Pack<L> q) {
+  const Pack<L> products = p * q;
+  // Both operands come from swizzles so that no lane is rounded differently by a fused multiply.
+  const Pack<L> pairs = swizzle<0, 0, 2, 2>(products) + swizzle<1, 1, 3, 3>(products);
+  return swizzle<0, 0, 0, 0>(pairs) + swizzle<2, 2, 2, 2>(pairs);
+}
+
 template <int L>
 CAFFE_INLINE Pack<L> squared_norm(Pack<L> q) {
-  const Pack<L> squares = q * q;
-  // Both operands come from swizzles so that no lane is rounded differently by a fused multiply.
-  const Pack<L> pairs = swizzle<0, 0, 2, 2>(squares) + swizzle<1, 1, 3, 3>(squares);
-  return swizzle<0, 0, 0, 0>(pairs) + swizzle<2, 2, 2, 2>(pairs);
+  return dot(q, q);
+}
+
+// Zero for zero, or for a quaternion so small that its square is.
+template <int L>
+CAFFE_INLINE Pack<L> inverse_norm(Pack<L> q) {
+  const Pack<L> square = squared_norm(q);
+  return where_negative(square - 1e-30f, Pack<L>{}, Pack<L>::all(1) / square_root(square));
 }
 
 // The Hamilton product in 8 multiplications (Howell and Lafon, 1975):

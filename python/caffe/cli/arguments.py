@@ -160,14 +160,10 @@ def _parser() -> tuple[_Parser, list[str]]:
     new.add_argument("model", nargs="?", help="such as mnist/FQReLU-QIP-1")
     new.add_argument("folder", nargs="?", type=Path)
     new.add_argument("--init", help="qhe (the default), qxavier, he or xavier")
-    new.add_argument(
-        "--data", help="a named set, or for imagenet models a folder with train and val"
-    )
+    new.add_argument("--data", help="a named set, or for imagenet models a folder")
     new.add_argument("--epochs", type=int, help="default: the paper's")
     new.add_argument("--classes", type=int, help="for imagenet models (default: the data's)")
-    new.add_argument(
-        "--image-size", type=int, help="for imagenet models (default: 224, or the set's)"
-    )
+    new.add_argument("--image-size", type=int, help="for imagenet models (default: 224)")
     new.add_argument("--batch-size", type=int, help="for imagenet models (default: 10)")
     new.add_argument("--cosine", action="store_true", help="for imagenet models: decay, not steps")
     new.add_argument("--augment", action="store_true", help="mirror and shift CIFAR-10 images")
@@ -197,6 +193,11 @@ def _parser() -> tuple[_Parser, list[str]]:
         command.add_argument(
             "--cpu", action="store_true", help="use the CPU even if there is a GPU"
         )
+    export = verb("export", prepare.export, "model weights level stage")
+    export.add_argument("--format", choices=("caffe", "onnx"), type=str.lower, required=True)
+    export.add_argument("--out", metavar="PATH", required=True, help="the suffixes are added")
+    export.add_argument("--input-shape", metavar="C,H,W", help="instead of opening a data source")
+    export.add_argument("--force", action="store_true", help="replace files that differ")
     verb("device_query", query_devices, "gpu")
     _add_study(verbs.add_parser("study", help="Run or analyse a factorial study."))
     _add_reports(verb)

@@ -16,8 +16,10 @@ def multiply_adds(net: Net, index: int) -> int:
         return steps * items * sum(blob.count for blob in layer.blobs if len(blob.shape) == 2)
     if layer.type.endswith("onvolution"):
         # Each element of this side meets every weight of one filter.
-        side = wiring.bottom if layer.type == "Deconvolution" else wiring.top
+        side = wiring.bottom if "Deconvolution" in layer.type else wiring.top
         per_element = math.prod(layer.blobs[0].shape[1:])
+        if layer.type == "PHMConvolution":
+            per_element = layer.blobs[1].count // layer.blobs[1].shape[1]
         return per_element * sum(net._blobs[blob].count for blob in side)
     if layer.type in ("InnerProduct", "QFC", "QIP"):
         inputs = layer.blobs[0].count // int(param.inner_product_param.num_output)

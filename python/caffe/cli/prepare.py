@@ -1,10 +1,11 @@
-"""caffe new and caffe data."""
+"""caffe new, caffe data and caffe export."""
 
 import argparse
 import shlex
 
 from caffe import models
 from caffe._core import Error
+from caffe.cli.flags import listed, required
 from caffe.data import catalogue, folders, named
 from caffe.data.databases import require_new, write_database
 from caffe.proto.arrays import array_to_datum
@@ -64,3 +65,23 @@ def data(options: argparse.Namespace) -> None:
             entries = ((key % i, datum.SerializeToString()) for i, datum in enumerate(records))
             write_database(options.lmdb / split, entries)
             print(f"Wrote the LMDB {options.lmdb / split}")
+
+
+def export(options: argparse.Namespace) -> None:
+    """Write a trained model for BVLC Caffe or for ONNX."""
+    from caffe.export import export
+
+    sizes = listed(options.input_shape)
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise Error(f'--input-shape takes sizes such as 3,224,224, not "{options.input_shape}"')
+    files = export(
+        required(options, "model"),
+        listed(required(options, "weights")),
+        options.format,
+        options.out,
+        input_shape=list(map(int, sizes)),
+        level=options.level,
+        stages=listed(options.stage),
+        overwrite=options.force,
+    )
+    print("Wrote", " and ".join(map(str, files)))

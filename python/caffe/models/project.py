@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from caffe.files import StrPath, check_replaceable, write_new
+from caffe.files import StrPath, write_all
 from caffe.proto import Message
 from caffe.proto.files import to_text
 
@@ -20,8 +20,5 @@ class Project:
     def write(self, folder: StrPath, overwrite: bool = False) -> Path:
         """Write the files and return the solver's path. Other content is replaced only if asked."""
         contents = {Path(folder, name): text.encode() for name, text in self.files().items()}
-        for path, content in () if overwrite else contents.items():
-            check_replaceable(path, content)
-        for path, content in contents.items():
-            write_new(path, content, overwrite=True)
+        write_all(contents, overwrite)
         return Path(folder, "solver.prototxt")

@@ -30,11 +30,19 @@ def blobproto_to_array(blob: Message, return_diff: bool = False) -> NDArray[np.f
     return _shaped(np.array(values, np.float32), shape, "blob")
 
 
+def _packed_floats(field: str, values: ArrayLike) -> bytes:
+    """On the wire, packed floats are like bytes. Lists of floats would take 50 times as long."""
+    encoded: bytes = caffe_pb2.Datum(data=np.asarray(values, "<f4").tobytes()).SerializeToString()
+    return (
+        bytes([caffe_pb2.BlobProto.DESCRIPTOR.fields_by_name[field].number << 3 | 2]) + encoded[1:]
+    )
+
+
 def array_to_blobproto(arr: ArrayLike, diff: ArrayLike | None = None) -> Message:
-    blob = caffe_pb2.BlobProto(data=np.ravel(arr).tolist())
+    blob = caffe_pb2.BlobProto.FromString(_packed_floats("data", arr))
     blob.shape.dim.extend(np.shape(arr))
     if diff is not None:
-        blob.diff.extend(np.ravel(diff).tolist())
+        blob.MergeFromString(_packed_floats("diff", diff))
     return blob
 
 

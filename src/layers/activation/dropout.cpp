@@ -3,6 +3,7 @@
 namespace caffe {
 
 // The mask is a function of the cursor, so the backward pass draws it again instead of storing it.
+template <int Width>  // of what is dropped together
 struct Drop {
   CAFFE_KERNEL;
   const Cursor* cursor;
@@ -15,15 +16,21 @@ struct Drop {
   CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
     const Random random =
         Random{cursor->seed}.fork(cursor->passes - passes_ago).fork(item).fork(pixel);
-    alignas(16) float factors[L];
-    for (int i = 0; i < L; ++i) factors[i] = random.uniform(c + i) < ratio ? 0 : 1 / (1 - ratio);
-    to.store(item, pixel, c, from.load<L>(item, pixel, c) * Pack<L>::load(factors));
+    alignas(16) float factors[L / Width];
+    for (int i = 0; i < L / Width; ++i)
+      factors[i] = random.uniform(c / Width + i) < ratio ? 0 : 1 / (1 - ratio);
+    if constexpr (Width == 1) {
+      to.store(item, pixel, c, from.load<L>(item, pixel, c) * Pack<L>::load(factors));
+    } else {
+      to.store(item, pixel, c, from.load<L>(item, pixel, c) * spread_over_quads<L>(factors, 1));
+    }
   }
 };
 
 #ifndef CAFFE_DEVICE_CODE
 
-class DropoutLayer : public Layer {
+template <int Width>
+class DroppingLayer : public Layer {
  public:
   LayerTraits traits() const override { return {.in_place = true}; }
   OperatorTraits operator_traits() const override {
@@ -37,7 +44,10 @@ class DropoutLayer : public Layer {
     if (drops()) create_cursor();
   }
 
-  void reshape(const Blobs& bottom, const Blobs& top) override { top[0]->reshape_like(*bottom[0]); }
+  void reshape(const Blobs& bottom, const Blobs& top) override {
+    if (Width == 4) bottom[0]->require_quaternions();
+    top[0]->reshape_like(*bottom[0]);
+  }
 
   void forward(Recorder& recorder, const Ports& ports) const override {
     const Port &bottom = ports.bottom[0], &top = ports.top[0];
@@ -59,13 +69,17 @@ class DropoutLayer : public Layer {
   void drop(Recorder& recorder, const Port& port, int passes_ago, Input from,
             Tensor<float> to) const {
     map_pixels(recorder, port.shape.size_or_one(0), port.geometry(), to,
-               Drop{recorder.use<Cursor>(cursor()), passes_ago, ratio_, from, to});
+               Drop<Width>{recorder.use<Cursor>(cursor()), passes_ago, ratio_, from, to});
   }
 
   float ratio_ = 0;
 };
 
+using DropoutLayer = DroppingLayer<1>;
+using QuaternionDropoutLayer = DroppingLayer<4>;
+
 REGISTER_LAYER_CLASS(Dropout);
+REGISTER_LAYER_CLASS(QuaternionDropout);
 
 #endif
 

@@ -26,55 +26,42 @@ struct MoveBlocks {
 
 #ifndef CAFFE_DEVICE_CODE
 
-#include "layers/product.hpp"
+#include "layers/vision/convolution.hpp"
 
 namespace caffe {
+namespace {
 
-// y = H x + b, where H is the sum over t of the Kronecker products of S[t] and A[t]. Each block of
-// H mixes the n rules, so the blocks are a pointwise convolution of S with A as its weights.
-class PHMLayer : public ProductLayer {
+// A product whose real weights H are the sum over t of the Kronecker products of S[t] and A[t].
+// Each block of H mixes the n rules, so the blocks are a pointwise convolution of S with A as its
+// weights.
+class KroneckerProduct final : public Operator {
  public:
-  OperatorPtr lower() const override { return shared_from_this(); }
-  OperatorTraits operator_traits() const override { return {.workspace = matrix_shape().count()}; }
+  // `matrix` is H's outputs, channels and pixels.
+  KroneckerProduct(OperatorPtr product, Index n, Shape matrix)
+      : product_(std::move(product)), n_(n), matrix_(std::move(matrix)) {}
 
-  void setup(const Blobs& bottom, const Blobs&) override {
-    const Params& own = params().message("phm_param");
-    n_ = own.integer("n");
-    outputs_ = num_output(own);
-    item_ = item_of(*bottom[0]);
-    require(n_ > 0 && outputs_ % n_ == 0 && item_.size_or_one(0) % n_ == 0 && item_.count() > 0,
-            "n = ", n_, " must divide num_output, which is ", outputs_, ", and the bottom's ",
-            item_.size_or_one(0), " channels");
-    // These bounds give H the variance of PyTorch's linear layer, 1 / (3 inputs).
-    const float n = float(n_), inputs = float(item_.count());
-    add_parameter({n_, n_, n_}, "rule_filler", sqrtf(3) / n);
-    add_parameter({n_, outputs_ / n_, item_.count() / n_}, "weight_filler", sqrtf(n / inputs));
-    if (own.flag("bias_term")) add_parameter({outputs_}, "bias_filler", 1 / sqrtf(inputs));
-  }
-
-  void reshape(const Blobs& bottom, const Blobs& top) override {
-    const Shape item = item_of(*bottom[0]);
-    require(item.count() == item_.count() && item.count(1) == item_.count(1), "a bottom of shape ",
-            bottom[0]->shape(), " does not fit weights of shape ", blobs()[1]->shape());
-    top[0]->reshape({bottom[0]->shape()[0], outputs_});
+  OperatorTraits operator_traits() const override {
+    OperatorTraits traits = product_->operator_traits();
+    traits.workspace = matrix_.count();
+    return traits;
   }
 
   void forward(Recorder& recorder, const Ports& ports) const override {
-    float* const blocks = recorder.scratch(matrix_shape().count());
+    float* const blocks = recorder.scratch(matrix_.count());
     mixing().forward(recorder, mixing_ports(ports, blocks));
     move_blocks(recorder, true, blocks, ports.workspace);
-    product(ports).forward(recorder, product_ports(ports, nullptr));
+    product_->forward(recorder, product_ports(ports, nullptr));
   }
 
   void backward(Recorder& recorder, const Ports& ports) const override {
     const Port& weights = ports.param[1];
-    const Index count = matrix_shape().count();
-    const bool learns = ports.param[0].wants_gradient || weights.wants_gradient;
-    float* const gradient = learns ? recorder.fresh_gradient(count) : nullptr;
-    product(ports).backward(recorder, product_ports(ports, gradient));
+    const bool learns =
+        ports.top[0].count() > 0 && (ports.param[0].wants_gradient || weights.wants_gradient);
+    float* const gradient = learns ? recorder.fresh_gradient(matrix_.count()) : nullptr;
+    product_->backward(recorder, product_ports(ports, gradient));
     if (!learns) return;
 
-    float* const blocks = recorder.scratch(count);
+    float* const blocks = recorder.scratch(matrix_.count());
     move_blocks(recorder, false, gradient, blocks);
     Ports inner = mixing_ports(ports, blocks);
     float* const step = inner.bottom[0].diff = recorder.scratch(weights.count());
@@ -86,27 +73,12 @@ class PHMLayer : public ProductLayer {
   }
 
  private:
-  static Shape item_of(const Blob& bottom) {
-    require(bottom.shape().axes() >= 2, "the bottom needs a batch axis and a channel axis");
-    return bottom.shape_before_flatten().slice(1);
-  }
-
-  Shape matrix_shape() const { return {outputs_, item_.count()}; }
-  Index block_count() const { return matrix_shape().count() / n_ / n_; }
-
-  void add_parameter(const Shape& shape, std::string_view filler, float bound) {
-    const Params& own = params().message("phm_param");
-    Blob& blob = add_blob(shape);
-    const Random random = draw_random();
-    if (own.has(filler)) return Filler(own.message(filler), shape).fill(blob, random);
-    float* const values = blob.data()->write();
-    for (Index i = 0; i < blob.count(); ++i) values[i] = bound * (2 * random.uniform(i) - 1);
-  }
+  Index block_count() const { return matrix_.count() / n_ / n_; }
 
   Convolve mixing() const {
     Convolution shape{1, 1, n_, n_ * n_, {}, {false, n_, 1, n_ * n_}};
-    shape.window.axes[1] = {outputs_ / n_, outputs_ / n_, 1};
-    shape.window.axes[2] = {item_.count() / n_, item_.count() / n_, 1};
+    shape.window.axes[1] = {matrix_[0] / n_, matrix_[0] / n_, 1};
+    shape.window.axes[2] = {matrix_.count(1) / n_, matrix_.count(1) / n_, 1};
     return {shape, true};
   }
 
@@ -117,27 +89,106 @@ class PHMLayer : public ProductLayer {
     return {{weights}, {mixed}, {ports.param[0]}, nullptr};
   }
 
-  Convolve product(const Ports& ports) const {
-    return dense(ports.top[0].shape[0], item_.count(), outputs_);
-  }
-
   Ports product_ports(Ports ports, float* gradient) const {
     ports.param.erase(ports.param.begin());
-    ports.param[0] = {matrix_shape(), ports.workspace, gradient, gradient != nullptr};
+    ports.param[0] = {matrix_, ports.workspace, gradient, gradient != nullptr};
     return ports;
   }
 
   void move_blocks(Recorder& recorder, bool to_matrix, const float* from, float* to) const {
-    const Index channels = item_.size_or_one(0) / n_, pixels = item_.count(1);
-    recorder.map(Extent{outputs_, pixels, channels},
+    const Index channels = matrix_[1] / n_, pixels = matrix_.count(2);
+    recorder.map(Extent{matrix_[0], pixels, channels},
                  MoveBlocks{to_matrix, n_, channels, pixels, from, to}, 1, n_);
+  }
+
+  OperatorPtr product_;
+  Index n_;
+  Shape matrix_;
+};
+
+// Adds A, S and the bias. `own` has the last two's settings. The default bounds give H the variance
+// of PyTorch's layers, 1 / (3 inputs).
+void add_parameters(Layer& layer, const Params& own, const Shape& weights, Random random) {
+  const Params& phm = layer.params().message("phm_param");
+  const auto add = [&](const Shape& shape, const Params& params, std::string_view filler,
+                       float bound) {
+    Blob& blob = layer.add_blob(shape);
+    const Random draws = random.fork(layer.blobs().size());
+    if (params.has(filler)) return Filler(params.message(filler), shape).fill(blob, draws);
+    float* const values = blob.data()->write();
+    for (Index i = 0; i < blob.count(); ++i) values[i] = bound * (2 * draws.uniform(i) - 1);
+  };
+  const Index n = phm.integer("n");
+  const float inputs = float(weights.count(1));
+  add({n, n, n}, phm, "rule_filler", sqrtf(3) / float(n));
+  add(Shape{n, weights[0] / n, weights[1] / n}.followed_by(weights.slice(2)), own, "weight_filler",
+      sqrtf(float(n) / inputs));
+  if (own.flag("bias_term")) add({weights[0]}, own, "bias_filler", 1 / sqrtf(inputs));
+}
+
+Index checked_n(const Layer& layer, Index outputs, Index channels, std::string_view within = "") {
+  const Index n = layer.params().message("phm_param").integer("n");
+  require(n > 0 && outputs % n == 0 && channels % n == 0, "n = ", n, " must divide the ", outputs,
+          " outputs and the ", channels, " input channels", within);
+  return n;
+}
+
+}  // namespace
+
+class PHMLayer : public ProductLayer {
+ public:
+  void setup(const Blobs& bottom, const Blobs&) override {
+    const Params& own = params().message("phm_param");
+    outputs_ = num_output(own);
+    item_ = item_of(*bottom[0]);
+    require(item_.count() > 0, "the bottom, of shape ", bottom[0]->shape(), ", is empty");
+    n_ = checked_n(*this, outputs_, item_[0]);
+    add_parameters(*this, own, {outputs_, item_.count()}, draw_random());
+  }
+
+  void reshape(const Blobs& bottom, const Blobs& top) override {
+    const Shape item = item_of(*bottom[0]);
+    require(item.count() == item_.count() && item.count(1) == item_.count(1), "a bottom of shape ",
+            bottom[0]->shape(), " does not fit weights of shape ", blobs()[1]->shape());
+    const Index items = bottom[0]->shape()[0];
+    top[0]->reshape({items, outputs_});
+    const auto product = std::make_shared<Convolve>(dense(items, item_.count(), outputs_));
+    product->channels_on_axis_1 = bottom[0]->shape().count(2) == 1;
+    operation_ =
+        std::make_shared<KroneckerProduct>(product, n_, Shape{outputs_}.followed_by(item_));
+  }
+
+ private:
+  static Shape item_of(const Blob& bottom) {
+    require(bottom.shape().axes() >= 2, "the bottom needs a batch axis and a channel axis");
+    return bottom.shape_before_flatten().slice(1);
   }
 
   Index n_ = 0, outputs_ = 0;
   Shape item_;
 };
 
+class PHMConvolutionLayer : public ConvolutionLayer {
+ public:
+  OperatorPtr lower() const override {
+    return std::make_shared<KroneckerProduct>(operation_, n_, weights_);
+  }
+
+ private:
+  void create_weights(const Params& conv, const Shape& weights, Index) override {
+    const Index groups = conv.integer("group");
+    for (const char* field : {"num_output", "bias_term", "weight_filler", "bias_filler"}) {
+      require(!params().message("phm_param").has(field), field, " belongs in convolution_param");
+    }
+    n_ = checked_n(*this, weights[0] / groups, weights[1], groups > 1 ? " of each group" : "");
+    add_parameters(*this, conv, weights, draw_random());
+  }
+
+  Index n_ = 0;
+};
+
 REGISTER_LAYER_CLASS(PHM);
+REGISTER_LAYER_CLASS(PHMConvolution);
 
 }  // namespace caffe
 

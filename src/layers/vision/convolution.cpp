@@ -1,74 +1,6 @@
-#include "layers/product.hpp"
-#include "layers/window_params.hpp"
+#include "layers/vision/convolution.hpp"
 
 namespace caffe {
-
-class ConvolutionLayer : public ProductLayer {
- public:
-  LayerTraits traits() const override { return {{1, Arity::kAny}, {1, Arity::kAny}}; }
-
-  void setup(const Blobs& bottom, const Blobs& top) override {
-    require(bottom.size() == top.size(), "each bottom needs one top");
-    const Params& conv = params().message("convolution_param");
-    const Shape& input = bottom[0]->shape();
-    axis_ = input.axis(conv.integer("axis"));
-    const int spatial = input.axes() - axis_ - 1;
-    check_bottoms(bottom);
-
-    shape_.window = read_window(conv, spatial);
-    shape_.window.transposed = is_transposed();
-    Shape kernel;
-    for (int a = kSpatialAxes - spatial; a < kSpatialAxes; ++a)
-      kernel.push_back(shape_.window.axes[a].kernel);
-
-    const Index groups = conv.integer("group"), outputs = num_output(conv);
-    const Index width = is_quaternion() ? 4 : 1, inputs = input[axis_] / width;
-    require(groups > 0 && inputs > 0 && inputs % groups == 0 && outputs % groups == 0, "group ",
-            groups, " must divide the bottom's ", inputs, is_quaternion() ? " quaternion" : "",
-            " channels and num_output ", outputs);
-    const Shape weights = (is_transposed() ? Shape{inputs, width * outputs / groups}
-                                           : Shape{outputs, width * inputs / groups})
-                              .followed_by(kernel);
-    create_parameters(conv, weights, QuaternionFans::of(weights),
-                      is_quaternion() ? "qhe" : "constant", width * outputs);
-    shape_.groups = groups;
-    shape_.inputs = weights[1];
-    shape_.outputs = width * weights[0] / groups;
-    shape_.filter = {is_quaternion(), weights[1], weights.count(1), weights.count(2)};
-  }
-
-  void reshape(const Blobs& bottom, const Blobs& top) override {
-    const Shape& input = bottom[0]->shape();
-    const int spatial = blobs()[0]->shape().axes() - 2;
-    require(input.axes() == axis_ + 1 + spatial &&
-                input[axis_] == shape_.groups * shape_.source_channels(),
-            "a bottom of shape ", input, " does not fit weights of shape ", blobs()[0]->shape());
-    check_bottoms(bottom);
-
-    const Shape output = input.slice(0, axis_)
-                             .followed_by({shape_.groups * shape_.target_channels()})
-                             .followed_by(fit_window(shape_.window, input.slice(axis_ + 1)));
-    for (const BlobPtr& blob : top) blob->reshape(output, {is_quaternion() && axis_ == 1});
-    shape_.items = input.count(0, axis_);
-    operation_ = std::make_shared<Convolve>(shape_, axis_ == 1);
-  }
-
- private:
-  virtual bool is_quaternion() const { return false; }
-  virtual bool is_transposed() const { return false; }
-
-  void check_bottoms(const Blobs& bottom) const {
-    for (const BlobPtr& blob : bottom) {
-      require(blob->shape() == bottom[0]->shape(),
-              "the bottoms have different shapes: ", bottom[0]->shape(), " and ", blob->shape());
-      if (!is_quaternion()) continue;
-      axis_ == 1 ? blob->require_quaternions() : require_quaternion_channels(blob->shape(), axis_);
-    }
-  }
-
-  int axis_ = 1;
-  Convolution shape_;
-};
 
 // num_output counts quaternions, and each product is weight times input.
 class QuaternionConvolutionLayer : public ConvolutionLayer {
@@ -79,8 +11,13 @@ class DeconvolutionLayer : public ConvolutionLayer {
   bool is_transposed() const override { return true; }
 };
 
+class QuaternionDeconvolutionLayer : public DeconvolutionLayer {
+  bool is_quaternion() const override { return true; }
+};
+
 REGISTER_LAYER_CLASS(Convolution);
 REGISTER_LAYER_CLASS(Deconvolution);
 REGISTER_LAYER_CLASS(QuaternionConvolution);
+REGISTER_LAYER_CLASS(QuaternionDeconvolution);
 
 }  // namespace caffe
