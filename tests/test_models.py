@@ -1,4 +1,4 @@
-"""The study's 26 models."""
+"""The two papers' models."""
 
 import pytest
 
@@ -31,7 +31,10 @@ def test_the_models_folder_is_what_the_builder_writes():
         p.relative_to(folder).as_posix(): p.read_text() for p in folder.glob("*/*/*.prototxt")
     }
     built = {
-        f"{n}/{file}": text for n in models.MODELS for file, text in models.build(n).files().items()
+        f"{n}/{file}": text
+        for n in models.NAMES
+        if n[-2:] not in ("35", "50")
+        for file, text in models.build(n).files().items()
     }
     assert len(models.MODELS) == 26
     assert stored == built
@@ -61,3 +64,61 @@ def test_augmented_recipe():
     assert train.scale == test.scale == pytest.approx(4 / 255)
     assert project.solver.weight_decay == pytest.approx(1e-3)
     assert [*project.solver.stepvalue, project.solver.max_iter] == [17500, 22500, 25000]
+
+
+PARAMETERS = {
+    "resnet": (13_696_552, 18_509_608, 25_557_032),
+    "qresnet": (15_766_376, 20_587_880, 27_649_896),
+    "axial": (5_944_936, 8_232_104, 11_586_216),
+    "quate": (6_099_848, 8_459_080, 11_919_048),
+    "quate-qphm": (5_331_912, 7_691_144, 11_151_112),
+    "repaa": (3_237_064, 4_676_360, 6_789_384),
+}
+
+
+@pytest.mark.parametrize("name", models.RESNETS)
+def test_resnet_has_the_reference_parameter_count(name):
+    models.build(name).write(".")
+    family, depth = name.removeprefix("imagenet/").rsplit("-", 1)
+    assert (
+        caffe.Net("deploy.prototxt", caffe.TEST).learned_parameters()
+        == PARAMETERS[family][("26", "35", "50").index(depth)]
+    )
+
+
+def test_the_second_papers_recipe():
+    solver = models.build("imagenet/quate-35").solver
+    assert [solver.warmup_iter, *solver.stepvalue, solver.max_iter] == [
+        30_000 * epoch for epoch in (10, 20, 40, 70, 150)
+    ]
+    assert solver.test_iter == [1000]
+    solver = models.build(
+        "imagenet/repaa-26", data="cifar10", epochs=9, batch_size=100, cosine=True
+    ).solver
+    assert (solver.lr_policy, solver.warmup_iter, solver.max_iter) == ("cosine", 500, 4500)
+
+
+def test_small_images_keep_their_resolution_and_phm_its_classes():
+    models.build("imagenet/repaa-26", data="cifar10").write(".")
+    net = caffe.Net("deploy.prototxt", caffe.TEST)
+    assert [net.blobs[name].shape for name in ("block1a", "fc", "prob")] == [
+        (1, 128, 32, 32),
+        (1, 12),
+        (1, 10),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("imagenet/repa-26", {}, "imagenet/repaa-26"),
+        ("imagenet/axial-26", {"init": "he"}, "does not take --init"),
+        ("mnist/CONV-ReLU-IP", {"classes": 0}, "does not take --classes"),
+        ("imagenet/axial-26", {"image_size": 0}, "--image-size must be"),
+        ("imagenet/axial-26", {"data": "cifar10", "classes": 4}, "has 10 classes"),
+        ("imagenet/axial-26", {"data": "cifar"}, 'Did you mean "cifar10"'),
+    ],
+)
+def test_settings_that_do_not_fit(name, settings, message):
+    with pytest.raises(caffe.Error, match=message):
+        models.build(name, **settings)

@@ -14,9 +14,17 @@ Map = tuple[int | None, Any, Any]
 PASS_THROUGH_LAYERS = [
     "AbsVal", "BNLL", "BatchNorm", "Bias", "Clip", "Dropout", "ELU", "Eltwise", "Exp", "FQReLU",
     "LRN", "Log", "MVN", "PReLU", "Power", "ReLU", "SQReLU", "Scale", "Sigmoid", "Split", "Swish",
-    "TanH", "Threshold", "ToQuaternion",
+    "TanH", "Threshold", "ToQuaternion", "ModReLU", "QuaternionBatchNorm", "QuaternionDropout",
+    "QuaternionNorm",
 ]  # fmt: skip
-_WINDOW_LAYERS = ("Convolution", "Im2col", "Pooling", "QuaternionConvolution", "QuaternionPooling")
+_WINDOW_LAYERS = (
+    "Convolution",
+    "Im2col",
+    "Pooling",
+    "PHMConvolution",
+    "QuaternionConvolution",
+    "QuaternionPooling",
+)
 
 
 class UndefinedMapException(Exception):
@@ -47,10 +55,10 @@ def crop_params(fn: Function) -> tuple[int, Any]:
 
 def coord_map(fn: Function) -> Map:
     """The map from a layer's bottom to its top."""
-    if fn.type_name in (*_WINDOW_LAYERS, "Deconvolution"):
+    if fn.type_name in (*_WINDOW_LAYERS, "Deconvolution", "QuaternionDeconvolution"):
         axis, stride, reach, pad = conv_params(fn)
         to_bottom = (axis, stride, (reach - 1) / 2 - pad)
-        return to_bottom if fn.type_name == "Deconvolution" else inverse(to_bottom)
+        return to_bottom if "Deconvolution" in fn.type_name else inverse(to_bottom)
     if fn.type_name == "Crop":
         axis, offset = crop_params(fn)
         return axis - 1, 1, -offset

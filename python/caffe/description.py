@@ -41,7 +41,16 @@ class Description:
             raise error from None
         return Description(param, origin)
 
+    def state(self, phase: int, level: int | None, stages: Iterable[str] | None) -> Message:
+        state = caffe_pb2.NetState()
+        state.CopyFrom(self.param.state)
+        state.MergeFrom(caffe_pb2.NetState(phase=phase, level=level, stage=stages))
+        return state
+
     def layers(self, state: Message) -> list[PlacedLayer]:
+        return _insert_splits(self.included(state))
+
+    def included(self, state: Message) -> list[PlacedLayer]:
         placed = [
             PlacedLayer(layer, f'{block}: layer "{layer.name}"')
             for layer, block in zip(self.param.layer, self._blocks, strict=True)
@@ -51,7 +60,7 @@ class Description:
             phase = caffe_pb2.Phase.Name(state.phase)
             raise Error(f"{self.origin}: the net has no layers in phase {phase}")
         _check_names(included)
-        return _insert_splits(included)
+        return included
 
 
 def _meets(rule: Message, state: Message) -> bool:

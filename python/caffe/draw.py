@@ -11,7 +11,7 @@ from caffe.files import StrPath, write_new
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.upgrade import upgrade_net
 
-_QUATERNION_TYPES = {"PHM", "QFC", "QIP", "FQReLU", "SQReLU"}
+_QUATERNION_TYPES = {"ModReLU", "PHM", "PHMConvolution", "QFC", "QIP", "FQReLU", "SQReLU"}
 _COLOURS = {
     "Convolution": "#ff9896",
     "Deconvolution": "#ff9896",

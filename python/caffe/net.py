@@ -51,10 +51,7 @@ class Net:
         if phase not in (TRAIN, TEST):
             raise Error(f"the phase must be caffe.TRAIN or caffe.TEST, not {phase}")
         description = Description.read(network_file)
-        state = caffe_pb2.NetState()
-        state.CopyFrom(description.param.state)
-        state.MergeFrom(caffe_pb2.NetState(phase=phase, level=level, stage=stages))
-        self._build(description, state, next_seed())
+        self._build(description, description.state(phase, level, stages), next_seed())
         if weights is not None:
             self.copy_from(weights)
 
@@ -195,6 +192,10 @@ class Net:
     def reshape(self) -> None:
         """Pass on changes to the shapes of the inputs, as each forward pass also does."""
         self._core.reshape()
+
+    def learned_parameters(self) -> int:
+        """How many numbers the solver learns: no running statistics, and shared ones once."""
+        return self._core.learned_parameters
 
     def clear_param_diffs(self) -> None:
         self._core.clear_gradients()

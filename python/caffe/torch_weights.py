@@ -33,9 +33,9 @@ _KINDS = {
 
 # These treat each channel, or each quaternion, on its own.
 _KEEP_ORDER = {
-    "AbsVal", "BatchNorm", "Clip", "Dropout", "ELU", "Eltwise", "FQReLU", "Flatten", "ModReLU", "Pooling", "PReLU",
-    "QuaternionBatchNorm", "QuaternionDropout", "QuaternionPooling", "ReLU", "SQReLU", "Scale", "Sigmoid", "Softmax",
-    "Split", "Swish", "TanH",
+    "AbsVal", "BatchNorm", "Clip", "Dropout", "ELU", "Eltwise", "FQReLU", "Flatten", "ModReLU",
+    "Pooling", "PReLU", "QuaternionBatchNorm", "QuaternionDropout", "QuaternionPooling", "ReLU",
+    "SQReLU", "Scale", "Sigmoid", "Softmax", "Split", "Swish", "TanH",
 }  # fmt: skip
 _MIX_CHANNELS = {"Concat", "Slice", "Reshape", "LRN", "Crop", "Tile"}
 
@@ -77,7 +77,8 @@ class _Orders:
         for layer, wiring in layers[:last]:
             if layer.type in _MIX_CHANNELS and any(map(self.changes, wiring.bottom + wiring.top)):
                 raise Error(
-                    f'the weights do not show how PyTorch orders the channels around {layer.type} layer "{layer.name}"'
+                    f"the weights do not show how PyTorch orders the channels around {layer.type} "
+                    f'layer "{layer.name}"'
                 )
 
     def _source(self, blob: int) -> int:
@@ -199,6 +200,8 @@ class _Converter:
 
     def quaternion(self, layer: Message) -> Array:
         parts = [self.get(name) for name in _COMPONENTS]
+        if len({part.shape for part in parts}) > 1 or parts[0].ndim < 2:
+            raise Error("its four components differ in shape, or are no matrices")
         if layer.type == "QFC":
             return self._fully_connected(parts, layer)
         if layer.type == "QuaternionDeconvolution":
@@ -227,7 +230,8 @@ class _Converter:
         projection = self.get("qkv_transform.weight")
         if projection[0].size != len(self.inputs):
             raise Error(
-                f"its projection is {projection.shape}, but the layer has {len(self.inputs)} channels"
+                f"its projection is {projection.shape}, but the layer has {len(self.inputs)} "
+                "channels"
             )
         return [
             projection.reshape(len(projection), -1)[:, self.inputs],

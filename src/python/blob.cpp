@@ -81,6 +81,10 @@ void bind_blob(nb::module_& m) {
                      const std::vector<Index>& sizes = self.blob->shape();
                      return nb::typed<nb::tuple, Index, nb::ellipsis>(nb::tuple(nb::cast(sizes)));
                    })
+      .def_prop_ro("_shape_before_flatten",
+                   [](const BlobHandle& self) {
+                     return std::vector<Index>(self.blob->shape_before_flatten());
+                   })
       .def_prop_ro("count", [](const BlobHandle& self) { return self.blob->count(); })
       .def_prop_ro("num", old_size<0>)
       .def_prop_ro("channels", old_size<1>)

@@ -81,6 +81,7 @@ void bind_descriptions(nb::module_& m) {
               "def __init__(self, count: int, shape: collections.abc.Sequence[int], floats: bool, "
               "colour: ColourOrder, read: collections.abc.Callable[..., object]) -> None"))
       .def_prop_ro("shape", [](const Records& self) { return std::vector<Index>(self.shape); })
+      .def_ro("colour", &Records::colour)
       .def_rw("shape_of", &Records::shape_of)
       .def("make_resident", &Records::make_resident);
 

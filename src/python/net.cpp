@@ -36,6 +36,13 @@ void bind_net(nb::module_& m) {
       .def_prop_ro("wiring", &Net::wiring, nb::rv_policy::copy)
       .def_prop_ro("blob_names", &Net::blob_names)
       .def_prop_ro("outputs", &Net::outputs)
+      .def_prop_ro("learned_parameters",
+                   [](const Net& net) {
+                     Index count = 0;
+                     for (const Learnable& learnable : net.learnables())
+                       count += learnable.lr_mult != 0 ? learnable.blob->count() : 0;
+                     return count;
+                   })
       .def("blobs",
            [](const NetPtr& net) { return handles(net->blobs(), {{}, net->backend(), net}); })
       .def("parameters",

@@ -58,6 +58,8 @@ def summary(options: argparse.Namespace) -> None:
     for row in rows:
         cells = zip(row, "<<<>>", widths, strict=True)
         print("  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip())
+    if (learned := net.learned_parameters()) != totals[0]:
+        print(f"{learned:,} of the parameters are learned. The rest are statistics, or frozen.")
 
 
 def draw(options: argparse.Namespace) -> None:

@@ -49,7 +49,8 @@ class Cropping:
         )
         if cropping.resizes and (not cropping.size or transform.mean_file or transform.pad):
             raise Error(
-                "random_resized_crop and resize_shorter_side need a crop_size, and take no mean_file or pad"
+                "random_resized_crop and resize_shorter_side need a crop_size, and take no "
+                "mean_file or pad"
             )
         if 0 < cropping.shorter_side < cropping.size:
             raise Error(f"resize_shorter_side is less than crop_size, which is {cropping.size}")

@@ -163,7 +163,7 @@ def _identity(layer: Message) -> object:
     return file.resolve(), status.st_ino, status.st_mtime_ns, _decoded_colour(layer)
 
 
-def _records(layer: Message, training: bool, backend: _core.Backend) -> _core.Records:
+def open_records(layer: Message, training: bool, backend: _core.Backend) -> _core.Records:
     source, cropping = layer.data_param.source, Cropping.of(layer.transform_param, training)
     identity = None if cropping.resizes else _identity(layer)
     key = sharing_key(identity, backend)
@@ -191,7 +191,7 @@ def attach_files(spec: _core.LayerSpec, layer: Message, phase: int, backend: _co
     if layer.type not in ("Data", "ImageData"):
         return
     training = (layer.phase if layer.HasField("phase") else phase) == caffe_pb2.TRAIN
-    spec.records = records = _records(layer, training, backend)
+    spec.records = records = open_records(layer, training, backend)
     if mean_file := layer.transform_param.mean_file:
         mean, shape = _read_array(mean_file), tuple(records.shape)
         if mean.shape not in (shape, (1, *shape)):

@@ -8,7 +8,7 @@ from torch import nn
 
 from caffe.models import RESNETS
 from caffe.models.resnets import SMALL_IMAGE, Family
-from torch_layers import PHM, AxialAttention, QuaternionConv, Tensor
+from peers.layers import PHM, AxialAttention, QuaternionConv, Tensor
 
 
 class ResNet(nn.Module):  # type: ignore[misc]

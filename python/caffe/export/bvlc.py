@@ -1,0 +1,140 @@
+"""A prototxt and a caffemodel with only BVLC Caffe's layers and fields."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from caffe.export.deployed import Array, Deployed, Layer, check_size
+from caffe.export.windows import pooling_axes
+from caffe.net_spec import layers
+from caffe.proto import Message, caffe_pb2
+from caffe.proto.arrays import array_to_blobproto
+from caffe.proto.files import to_text
+
+FIRST_NEW_FIELD = 1000
+
+_TYPES = {
+    "AbsVal", "ArgMax", "BNLL", "BatchNorm", "BatchReindex", "Bias", "Clip", "Concat",
+    "Convolution", "Crop", "Deconvolution", "Dropout", "ELU", "Eltwise", "Embed", "Exp", "Filter",
+    "Flatten", "Im2col", "InnerProduct", "Input", "LRN", "LSTM", "LSTMUnit", "Log", "MVN", "PReLU",
+    "Parameter", "Pooling", "Power", "Python", "RNN", "ReLU", "Reduction", "Reshape", "SPP",
+    "Scale", "Sigmoid", "Silence", "Slice", "Softmax", "Split", "Swish", "TanH", "Threshold",
+    "Tile",
+}  # fmt: skip
+
+
+def _strip(message: Message) -> None:
+    """Remove qcaffe's fields, and those that only training needs."""
+    for field, value in message.ListFields():
+        if (
+            field.number >= FIRST_NEW_FIELD
+            or field.name.endswith("filler")
+            or field.name in ("param", "blobs", "round_mode")
+        ):
+            message.ClearField(field.name)
+        elif field.message_type and not field.is_repeated:
+            _strip(value)
+
+
+class _Writer:
+    def __init__(self, net: Deployed) -> None:
+        self.layers: list[tuple[Message, Sequence[Array]]] = []
+        self._names, self._stem = net.names(), ""
+
+    def add(
+        self, kind: str, *bottoms: str, tops: int = 1, blobs: Sequence[Array] = (), **settings: Any
+    ) -> list[str]:
+        param = getattr(layers, kind)(**settings).to_proto().layer[0]
+        param.name = self._names.new(f"{self._stem}_{kind.lower()}")
+        param.bottom[:], param.top[:] = (
+            bottoms,
+            [self._names.new(f"{param.name}_{i}") for i in range(tops)],
+        )
+        self.layers.append((param, blobs))
+        return list(param.top)
+
+    def components(self, blob: str) -> list[str]:
+        """Each is (items, quaternions, 1, ...)."""
+        return self.add(
+            "Slice",
+            *self.add("Reshape", blob, axis=1, num_axes=1, shape={"dim": [-1, 4]}),
+            axis=2,
+            tops=4,
+        )
+
+    def merged(self, blob: str) -> list[str]:
+        return self.add("Reshape", blob, axis=1, num_axes=2, shape={"dim": [-1]})
+
+    def norms(self, blob: str) -> list[str]:
+        return self.add(
+            "Power",
+            *self.add("Eltwise", *self.components(*self.add("Power", blob, power=2))),
+            power=0.5,
+        )
+
+    def scale_quaternions(self, blob: str, factors: str) -> None:
+        self.add(
+            "Eltwise",
+            blob,
+            *self.merged(*self.add("Tile", factors, axis=2, tiles=4)),
+            operation="PROD",
+        )
+
+    def drop_last_windows(self, layer: Layer) -> None:
+        """Caffe 1.0 always rounds the size up."""
+        axes, top = pooling_axes(layer), layer.param.top[0]
+        padded = any(axis.pad for axis in axes)
+        for number, axis in enumerate(axes, start=2):
+            last = -((axis.kernel - axis.input - 2 * axis.pad) // axis.stride)
+            if last + (not padded or last * axis.stride < axis.input + axis.pad) == axis.output:
+                continue
+            if len(layer.param.top) > 1:
+                layer.refuse("Caffe", "a mask with round_mode FLOOR")
+            producer = next(param for param, _ in reversed(self.layers) if param.top[:1] == [top])
+            producer.top[0] = self._names.new(f"{top}_rounded_up")
+            _, rest = self.add(
+                "Slice", producer.top[0], axis=number, slice_point=axis.output, tops=2
+            )
+            self.layers[-1][0].top[0] = top
+            self.add("Silence", rest, tops=0)
+
+    def convert(self, layer: Layer) -> None:
+        param, self._stem = layer.param, layer.param.name
+        if param.type in _TYPES:
+            self.layers.append((param, layer.blobs))
+            if param.type == "Pooling":
+                self.drop_last_windows(layer)
+            return
+        if param.type == "FQReLU":
+            real, *others = self.components(param.bottom[0])
+            self.add("Silence", *others, tops=0)
+            closed = self.add("Threshold", *self.add("Power", real, scale=-1))
+            self.scale_quaternions(param.bottom[0], *self.add("Power", *closed, scale=-1, shift=1))
+        elif param.type == "ModReLU":
+            norms = self.norms(param.bottom[0])
+            kept = self.add("ReLU", *self.add("Bias", *norms, blobs=layer.blobs))
+            inverse = self.add("Power", *norms, shift=1e-15, power=-1)
+            self.scale_quaternions(
+                param.bottom[0], *self.add("Eltwise", *kept, *inverse, operation="PROD")
+            )
+        elif param.type == "QuaternionNorm":
+            self.merged(*self.norms(param.bottom[0]))
+        else:
+            layer.refuse(
+                "BVLC Caffe's layers",
+                "MAX pooling of quaternions" if "Pooling" in param.type else "",
+            )
+        self.layers[-1][0].top[:] = param.top
+
+
+def files(net: Deployed) -> dict[str, bytes]:
+    writer, model = _Writer(net), caffe_pb2.NetParameter(name=net.name)
+    for layer in net.layers:
+        writer.convert(layer)
+    check_size(blob for _, blobs in writer.layers for blob in blobs)
+    for param, _ in writer.layers:
+        _strip(param)
+        model.layer.append(param)
+    text = to_text(model)
+    for stored, (_, blobs) in zip(model.layer, writer.layers, strict=True):
+        stored.blobs.extend(map(array_to_blobproto, blobs))
+    return {".prototxt": text.encode(), ".caffemodel": model.SerializeToString()}

@@ -1,0 +1,188 @@
+"""A net as the exporters see it: from inputs to outputs, with its weights and shapes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from numpy.typing import NDArray
+
+from caffe import _core, device
+from caffe._core import ColourOrder, Error
+from caffe.data.sources import open_records
+from caffe.description import Description
+from caffe.errors import at_place
+from caffe.files import StrPath
+from caffe.logs import log
+from caffe.net import TEST, Net
+from caffe.proto import Message, caffe_pb2
+from caffe.proto.files import Block
+from caffe.weights import load_weights
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+_ACTIVATIONS_OF_LOSSES = {"SoftmaxWithLoss": "Softmax", "SigmoidCrossEntropyLoss": "Sigmoid"}
+MOST_BYTES = 1 << 31  # of a protobuf message
+
+
+class Names:
+    """Hands out names that differ from each other."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+
+    def new(self, wanted: str) -> str:
+        name, number = wanted, 1
+        while name in self._taken:
+            name = f"{wanted}_{(number := number + 1)}"
+        self._taken.add(name)
+        return name
+
+
+@dataclass
+class Layer:
+    param: Message  # no top has the name of another
+    place: str
+    blobs: list[Array]
+    bottom_shapes: list[Shape]
+    top_shapes: list[Shape]
+    input_channels: int = 0  # that a fully connected layer sees, through any Flatten
+
+    def refuse(self, where: str, what: str = "") -> NoReturn:
+        raise Error(f"{self.place}: {what or self.param.type} cannot be expressed in {where}")
+
+
+@dataclass
+class Deployed:
+    name: str
+    layers: list[Layer]
+    outputs: list[str]
+
+    def names(self) -> Names:
+        return Names(n for x in self.layers for n in (x.param.name, *x.param.top))
+
+
+def check_size(arrays: Iterable[Array]) -> None:
+    if (size := 4 * sum(array.size for array in arrays)) >= MOST_BYTES:
+        raise Error(f"the weights take {size >> 20} MiB, over the format's limit of 2 GiB")
+
+
+def _as_input(layer: Message, item_shape: Sequence[int]) -> ColourOrder:
+    """Turn a data layer into an Input for its images, and return their colour order."""
+    colour, crop = ColourOrder.UNKNOWN, layer.transform_param.crop_size
+    if not item_shape:
+        try:
+            records = open_records(layer, False, _core.cpu_backend())
+        except Error as error:
+            raise Error(f"{error}. Without the data, give its shape as --input-shape") from None
+        colour, item_shape = (
+            records.colour,
+            [records.shape[0], *(crop or n for n in records.shape[1:])],
+        )
+    if layer.HasField("transform_param"):
+        log.warning(
+            'The export takes images that have been through the transform of "%s"', layer.name
+        )
+    shape = {"shape": [{"dim": [1, *item_shape]}]}
+    layer.CopyFrom(
+        caffe_pb2.LayerParameter(
+            name=layer.name, type="Input", top=layer.top[:1], input_param=shape
+        )
+    )
+    return colour if item_shape[0] == 3 else ColourOrder.RGB
+
+
+def _without_training(
+    description: Description, state: Message, item_shape: Sequence[int]
+) -> list[tuple[Message, str]]:
+    """Data layers become inputs, and whatever needs labels gives its predictions or goes."""
+    kept, labels, colour = [], set[str](), ColourOrder.RGB
+    for placed in description.included(state):
+        layer = placed.param
+        if layer.type in ("Data", "ImageData"):
+            labels.update(layer.top[1:])
+            with at_place(placed.place):
+                colour = _as_input(layer, item_shape)
+        elif layer.type in _ACTIVATIONS_OF_LOSSES:
+            layer.type = _ACTIVATIONS_OF_LOSSES[layer.type]
+            layer.top[:] = [f"{layer.bottom[0]}_prob"]
+            del layer.bottom[1:]
+        elif (
+            layer.type == "Accuracy"
+            or layer.type.endswith("Loss")
+            or labels.intersection(layer.bottom)
+        ):
+            labels.update(layer.top)
+            continue
+        elif not layer.bottom and layer.type not in ("Input", "Parameter"):
+            raise Error(
+                f"{placed.place}: {layer.type} cannot be exported. Put an Input layer in its place"
+            )
+        own = layer.to_quaternion_param
+        if layer.type == "ToQuaternion" and not own.HasField("channel_order"):
+            if colour == ColourOrder.UNKNOWN:
+                raise Error(
+                    f"{placed.place}: the images may be RGB or BGR. Give its channel_order, or "
+                    "export a deploy net"
+                )
+            own.channel_order = own.BGR if colour == ColourOrder.BGR else own.RGB
+        for field in ("include", "exclude", "loss_weight", "propagate_down", "loss_param", "phase"):
+            layer.ClearField(field)
+        kept.append((layer, placed.place))
+    return kept
+
+
+def _rename_versions(layers: list[Message]) -> dict[str, str]:
+    """Give each in-place top a name of its own. An input keeps its name, or else the last top."""
+    keeper = {top: layer for layer in layers for top in layer.top}
+    keeper |= {top: layer for layer in layers if layer.type == "Input" for top in layer.top}
+    names, current = Names(keeper), dict[str, str]()
+    for layer in layers:
+        layer.bottom[:] = [current[bottom] for bottom in layer.bottom]
+        for top in layer.top:
+            current[top] = top if keeper[top] is layer else names.new(f"{top}_{layer.name}")
+        layer.top[:] = [current[top] for top in layer.top]
+    return current
+
+
+def deploy(
+    model: StrPath,
+    weight_files: Sequence[StrPath],
+    item_shape: Sequence[int],
+    level: int | None,
+    stages: Sequence[str],
+) -> Deployed:
+    description = Description.read(model)
+    state = description.state(TEST, level, stages)
+    kept = _without_training(description, state, item_shape)
+    param = caffe_pb2.NetParameter(layer=[layer for layer, _ in kept])
+    with device.using(_core.cpu_backend()):
+        net = Net._described((Description(param, Block(str(model))), state), 0)
+    unfilled = set(net.params)
+    for file in weight_files:
+        unfilled &= set(load_weights(file, net.params, net._borrowed))
+    if unfilled:
+        raise Error(
+            f"nothing was written, since there are no weights for: {', '.join(sorted(unfilled))}"
+        )
+
+    shapes = {name: blob.shape for name, blob in net.blobs.items()}
+    layers = [
+        Layer(
+            layer,
+            place,
+            [blob.data for blob in net.params.get(layer.name, ())],
+            [shapes[n] for n in layer.bottom],
+            [shapes[n] for n in layer.top],
+        )
+        for layer, place in kept
+    ]
+    for layer in layers:
+        if layer.param.type in ("QFC", "PHM"):
+            shape, axis = layer.bottom_shapes[0], layer.param.inner_product_param.axis
+            unflattened = net.blobs[layer.param.bottom[0]]._shape_before_flatten
+            layer.input_channels = (unflattened if axis % len(shape) == 1 else shape)[
+                axis % len(shape)
+            ]
+    current = _rename_versions([layer.param for layer in layers])
+    return Deployed(description.param.name, layers, [current[name] for name in net.outputs])

@@ -1,0 +1,125 @@
+"""The layers that equal one of Caffe's with other weights."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from caffe.export.deployed import Array, Layer
+from caffe.proto import Message, caffe_pb2
+
+_RENAMED = {"QIP": "InnerProduct", "SQReLU": "ReLU", "QuaternionDropout": "Dropout"}
+
+# HAMILTON[t] is the matrix of multiplying from the left by unit t: the rule of a PHM layer.
+_I = np.array([[0, -1, 0, 0], [1, 0, 0, 0], [0, 0, 0, -1], [0, 0, 1, 0]])
+_J = np.array([[0, 0, -1, 0], [0, 0, 0, 1], [1, 0, 0, 0], [0, -1, 0, 0]])
+HAMILTON = np.array([np.eye(4), _I, _J, _I @ _J], np.float32)
+
+
+def _kronecker(rule: Array, weights: Array) -> Array:
+    """From (n, outputs, channels, pixels) to a real (outputs, channels, pixels)."""
+    blocks = np.einsum("tpq,taci->apcqi", rule, weights, optimize=True)
+    return np.reshape(blocks, (len(rule) * weights.shape[1], -1, weights.shape[3]))
+
+
+def _expanded(weights: Array, channels: int, rule: Array = HAMILTON) -> Array:
+    return _kronecker(rule, np.moveaxis(weights.reshape(len(weights), channels // 4, 4, -1), 2, 0))
+
+
+def mean_of(total: Array, weight: Array) -> Array:
+    """Of a running sum, in double."""
+    return total.astype(float) / weight[0] if weight[0] else np.zeros(total.shape)
+
+
+def uses_batch_statistics(param: Message) -> bool:
+    norms = (param.batch_norm_param, param.quaternion_batch_norm_param, param.axial_attention_param)
+    return any(own.HasField("use_global_stats") and not own.use_global_stats for own in norms)
+
+
+def _symmetric(packed: Array) -> Array:
+    full, upper = np.zeros((len(packed), 4, 4)), np.triu_indices(4)
+    full[:, upper[0], upper[1]] = full[:, upper[1], upper[0]] = packed
+    return full
+
+
+def _whitening(layer: Layer) -> tuple[Array, Array]:
+    """A 4 x 4 matrix for each quaternion channel, and a bias."""
+    scale, shift, means, variances, weight = layer.blobs
+    eps, variance = layer.param.quaternion_batch_norm_param.eps, mean_of(variances, weight)
+    if scale.ndim == 1:
+        matrices = (scale / np.sqrt((variance if weight[0] else 2) + eps))[:, None, None] * np.eye(
+            4
+        )
+    else:
+        covariance = _symmetric(variance) if weight[0] else np.eye(4) / 2
+        # Rounding can leave a singular covariance with a slightly negative eigenvalue.
+        least = np.linalg.eigvalsh(covariance).min(-1)[..., None, None]
+        eps = np.where(least < -eps / 2, eps - least, eps)
+        matrices = _symmetric(scale) @ np.linalg.inv(
+            np.linalg.cholesky(covariance + eps * np.eye(4))
+        )
+    return matrices, shift - (matrices @ mean_of(means, weight).reshape(-1, 4, 1)).ravel()
+
+
+def _embedding(layer: Layer) -> Array:
+    own = layer.param.to_quaternion_param
+    if layer.bottom_shapes[0][1] == 1:
+        return np.eye(4, 1)
+    matrix = np.eye(4, 3, -1)
+    matrix[0] = np.multiply((0.299, 0.587, 0.114), own.real_part == own.LUMINANCE)
+    return matrix[:, :: -1 if own.channel_order == own.BGR else 1]
+
+
+def _pointwise(param: Message, axes: int, matrices: Array, *bias: Array) -> list[Array]:
+    """A matrix for each group of channels."""
+    groups, outputs, inputs = matrices.shape
+    if axes == 2:
+        param.type, own = "InnerProduct", param.inner_product_param
+        weights = np.einsum("gpq,gh->gphq", matrices, np.eye(groups)).reshape(groups * outputs, -1)
+    else:
+        param.type, own = "Convolution", param.convolution_param
+        own.kernel_size[:], own.group = [1], groups
+        weights = matrices.reshape(-1, inputs, *[1] * (axes - 2))
+    own.num_output, own.bias_term = groups * outputs, bool(bias)
+    return [weights, *bias]
+
+
+def as_real(layer: Layer) -> Layer:
+    """Any other layer is returned as it is."""
+    param, blobs = caffe_pb2.LayerParameter(), list(layer.blobs)
+    param.CopyFrom(layer.param)
+    convolution, product = param.convolution_param, param.inner_product_param
+    match param.type:
+        case "QuaternionConvolution" | "QuaternionDeconvolution":
+            param.type, shape = param.type.removeprefix("Quaternion"), blobs[0].shape
+            rule = HAMILTON if param.type == "Convolution" else HAMILTON.swapaxes(1, 2)
+            blobs[0] = _expanded(blobs[0], shape[1], rule).reshape(-1, *shape[1:])
+            convolution.num_output *= 4
+        case "QFC":
+            rows = blobs[0].T if product.transpose else blobs[0]
+            param.type, product.num_output = "InnerProduct", 4 * product.num_output
+            blobs[0] = _expanded(rows, layer.input_channels).reshape(product.num_output, -1)
+            product.ClearField("transpose")
+        case "PHM":
+            n, outputs, _ = blobs[1].shape
+            weights = blobs[1].reshape(n, outputs, layer.input_channels // n, -1)
+            blobs[:2] = [_kronecker(blobs[0], weights).reshape(n * outputs, -1)]
+            param.type, product.num_output, product.bias_term = (
+                "InnerProduct",
+                n * outputs,
+                len(blobs) > 1,
+            )
+        case "PHMConvolution":
+            param.type, shape = "Convolution", blobs[1].shape
+            matrix = _kronecker(blobs[0], blobs[1].reshape(*shape[:3], -1))
+            blobs[:2] = [matrix.reshape(*matrix.shape[:2], *shape[3:])]
+        case "QuaternionBatchNorm":
+            if uses_batch_statistics(param):
+                layer.refuse("an export", "normalising by the batch's own statistics")
+            blobs = _pointwise(param, len(layer.top_shapes[0]), *_whitening(layer))
+        case "ToQuaternion":
+            blobs = _pointwise(param, len(layer.top_shapes[0]), _embedding(layer)[None])
+        case "QuaternionPooling" if param.pooling_param.pool == param.pooling_param.AVE:
+            param.type = "Pooling"
+        case kind:
+            param.type = _RENAMED.get(kind, kind)
+    return replace(layer, param=param, blobs=blobs)

@@ -1,0 +1,49 @@
+"""The windows of convolution and pooling layers, with a value for each axis."""
+
+from dataclasses import dataclass
+
+from caffe.export.deployed import Layer
+from caffe.proto import Message
+
+
+def sizes(own: Message, field: str, axes: int, default: int) -> list[int]:
+    stem = field.removesuffix("_size")
+    if hasattr(own, f"{stem}_h") and (own.HasField(f"{stem}_h") or own.HasField(f"{stem}_w")):
+        return [getattr(own, f"{stem}_h"), getattr(own, f"{stem}_w")]
+    value = getattr(own, field)
+    values = [value] if isinstance(value, int) else list(value) or [default]
+    return values * axes if len(values) == 1 else values
+
+
+@dataclass
+class PoolingAxis:
+    input: int
+    output: int
+    kernel: int
+    stride: int
+    pad: int
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the input."""
+        return max((self.output - 1) * self.stride + self.kernel - self.pad - self.input, 0)
+
+    def divisors(self) -> list[int]:
+        """Of Caffe's averages, which count the padding but not what lies beyond it."""
+        room = self.input + 2 * self.pad
+        return [min(self.kernel, room - o * self.stride) for o in range(self.output)]
+
+
+def pooling_axes(layer: Layer) -> list[PoolingAxis]:
+    own, inputs = layer.param.pooling_param, layer.bottom_shapes[0][2:]
+    kernel = inputs if own.global_pooling else sizes(own, "kernel_size", 2, 0)
+    return list(
+        map(
+            PoolingAxis,
+            inputs,
+            layer.top_shapes[0][2:],
+            kernel,
+            sizes(own, "stride", 2, 1),
+            sizes(own, "pad", 2, 0),
+        )
+    )

@@ -1,0 +1,222 @@
+"""caffe export, judged by ONNX Runtime and by reading the Caffe files back."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import caffe
+import cases
+from caffe import layers as L
+from caffe import models
+from caffe.cli import main
+from caffe.proto import caffe_pb2
+from caffe.proto.files import read_text
+from support import GAUSSIAN, assert_close, inputs, net_from, write
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+CAFFE_1_TYPES = {c.type for c in cases.LAYERS if "Q" not in c.type} - {
+    "PHM",
+    "PHMConvolution",
+    "ModReLU",
+    "AxialAttention",
+} | {"Input", "Silence"}
+ONLY_IN_ONNX = ("AxialAttention", "QuaternionPooling")
+NOT_IN_ONNX = {
+    "ArgMax",
+    "BatchReindex",
+    "Crop",
+    "Embed",
+    "Exp",
+    "Filter",
+    "Im2col",
+    "LSTM",
+    "LSTMUnit",
+    "Log",
+    "MVN",
+    "Python",
+    "RNN",
+    "Reduction",
+    "SPP",
+    "Threshold",
+    "Tile",
+}
+
+
+def export(kind, model="net.prototxt", *flags):
+    return main(
+        [
+            "export",
+            "--model",
+            model,
+            "--weights",
+            "net.caffemodel",
+            "--format",
+            kind,
+            "--out",
+            "out",
+            *flags,
+        ]
+    )
+
+
+def has_new_fields(message):
+    return any(
+        field.number >= 1000
+        or field.name == "round_mode"
+        or (
+            field.message_type and any(map(has_new_fields, value if field.is_repeated else [value]))
+        )
+        for field, value in message.ListFields()
+    )
+
+
+def run_exported(kind, arrays):
+    if kind == "onnx":
+        session = onnxruntime.InferenceSession("out.onnx")
+        results = session.run(
+            None, {name: values.astype(np.float32) for name, values in arrays.items()}
+        )
+        return dict(zip((output.name for output in session.get_outputs()), results, strict=True))
+    read_text("out.prototxt", param := caffe_pb2.NetParameter())
+    assert {layer.type for layer in param.layer} <= CAFFE_1_TYPES
+    assert not has_new_fields(param)
+    return run(caffe.Net("out.prototxt", caffe.TEST, weights="out.caffemodel"), arrays)
+
+
+def run(net, arrays):
+    for name, values in arrays.items():
+        net.blobs[name].reshape(*values.shape)
+    return net.forward(**arrays)
+
+
+def check(kind, net, arrays, model="net.prototxt"):
+    net.save("net.caffemodel")
+    assert export(kind, model) == 0
+    expected, actual = run(net, arrays), run_exported(kind, arrays)
+    assert actual.keys() == expected.keys()
+    for name, values in expected.items():
+        assert_close(actual[name], values)
+
+
+@pytest.mark.parametrize("kind", ["caffe", "onnx"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, c in cases.names().items()
+        if c.bottoms and c.type not in ("Accuracy", "Filter", "Python") and "Loss" not in c.type
+    ],
+)
+def test_each_layer_is_equal_or_named(name, kind, capsys, rng):
+    case = cases.names()[name]
+    arrays = {
+        f"x{i}": np.array(b, float)
+        if isinstance(b, list)
+        else rng.uniform(*((1, 2) if isinstance(b, cases.Positive) else (-2, 2)), b)
+        for i, b in enumerate(case.bottoms)
+    }
+    text = "".join(
+        f'layer {{ name: "{n}" type: "Input" top: "{n}" input_param {{ shape {{ dim: {list(x.shape)} }} }} }}\n'
+        for n, x in arrays.items()
+    )
+    ends = [f'bottom: "{n}"' for n in arrays] + [f'top: "y{i}"' for i in range(case.tops)]
+    net = net_from(
+        text + f'layer {{ name: "layer" type: "{case.type}" {" ".join(ends)} {case.settings} }}',
+        caffe.TEST,
+    )
+    for index, blob in enumerate(net.params.get("layer", [])):
+        blob.data.flat = rng.uniform(
+            -1 if cases.is_learned(case, "layer", index) else 0.5, 1, blob.count
+        )
+    if (
+        case.type == "QuaternionBatchNorm"
+        and (covariances := net.params["layer"][3].data).ndim == 2
+    ):
+        covariances[:, [0, 4, 7, 9]] += 3
+    if (
+        case.type in ONLY_IN_ONNX
+        if kind == "caffe"
+        else case.type in NOT_IN_ONNX or name == "Concat2"
+    ):
+        net.save("net.caffemodel")
+        assert export(kind) == 1
+        assert 'layer "layer"' in capsys.readouterr().err
+        assert not list(Path().glob("out*"))
+    else:
+        check(kind, net, arrays)
+
+
+@pytest.mark.parametrize("kind", ["caffe", "onnx"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mnist/FQReLU-QFC-1-4",
+        "mnist/SQReLU-QIP-1-4",
+        "cifar10/FQReLU-QIP-1-4",
+        "cifar10/SQReLU-QFC-1-4",
+        "cifar10/CONV-ReLU-IP",
+    ],
+)
+def test_study_model(name, kind, rng):
+    models.build(name).write(".")
+    net = caffe.Net("deploy.prototxt", caffe.TEST)
+    check(
+        kind, net, {"data": rng.normal(size=(5, *net.blobs["data"].shape[1:]))}, "deploy.prototxt"
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("repaa", "onnx"), ("quate-qphm", "onnx"), ("resnet", "caffe")]
+)
+def test_resnet(family, kind, rng):
+    models.build(f"imagenet/{family}-26", classes=10, image_size=72).write(".")
+    arrays, learner = (
+        {"data": rng.normal(size=(3, 3, 72, 72))},
+        caffe.Net("deploy.prototxt", caffe.TRAIN),
+    )
+    for name in (name for name in learner.params if name.endswith("scale")):
+        learner.params[name][0].data[...] = 0.3
+    run(learner, arrays)
+    net = caffe.Net("deploy.prototxt", caffe.TEST)
+    net.share_with(learner)
+    check(kind, net, arrays, "deploy.prototxt")
+
+
+@pytest.mark.parametrize("kind", ["caffe", "onnx"])
+def test_flatten_and_in_place_layers(kind, rng):
+    spec = inputs(x=(1, 8, 3, 2))
+    spec.norm = L.QuaternionBatchNorm(spec.x, in_place=True)
+    spec.flat = L.Flatten(L.FQReLU(spec.norm, in_place=True))
+    spec.y = L.Eltwise(
+        L.QFC(spec.flat, num_output=3, transpose=True, bias_filler=GAUSSIAN),
+        L.PHM(spec.flat, n=2, num_output=12),
+    )
+    net, x = net_from(spec, caffe.TEST), rng.normal(size=(4, 8, 3, 2))
+    net.save("net.caffemodel")
+    assert export(kind) == 0
+    assert_close(run_exported(kind, {"x": x})["y"], run(net, {"x": x})["y"])
+
+
+@pytest.mark.parametrize("flags", [[], ["--input-shape", "1,28,28"]])
+def test_a_training_net_gives_its_predictions(flags, rng):
+    models.build("mnist/FQReLU-QFC-1-4", data="mnist" if flags else "mnist-sample").write(".")
+    net, x = caffe.Net("deploy.prototxt", caffe.TEST), {"data": rng.normal(size=(2, 1, 28, 28))}
+    net.save("net.caffemodel")
+    assert export("onnx", "train_test.prototxt", *flags) == 0
+    assert_close(run_exported("onnx", x)["scores_prob"], run(net, x)["prob"])
+
+
+def test_nothing_is_lost_or_left_untrained(capsys):
+    spec = inputs(x=(1, 4))
+    spec.first = L.QFC(spec.x, num_output=1)
+    net_from(spec).save("net.caffemodel")
+    write("out.caffemodel", "precious")
+    assert export("caffe") == 1
+    assert [p.read_text() for p in Path().glob("out*")] == ["precious"]
+    assert export("caffe", "net.prototxt", "--force") == 0
+    spec.second = L.QFC(spec.first, num_output=1)
+    net_from(spec)
+    assert export("onnx") == 1
+    assert "no weights for: second" in capsys.readouterr().err

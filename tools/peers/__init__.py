@@ -1,0 +1,1 @@
+"""The PyTorch models that qcaffe is checked and timed against."""
