@@ -1,6 +1,8 @@
 """Training straight from class folders."""
 
+import multiprocessing
 import random
+import warnings
 from pathlib import Path
 
 import cv2
@@ -125,6 +127,22 @@ def test_an_unreadable_file_is_named(keep, rng):
         data_net(
             str(broken.parents[1]), 12, caffe.TRAIN, crop_size=8, random_resized_crop=True
         ).forward()
+
+
+def test_reading_goes_on_after_fork():
+    net = data_net(f"{photos()}/train", 12, caffe.TRAIN, crop_size=300, random_resized_crop=True)
+    net.forward()
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    child = context.Process(
+        target=lambda: results.put([net.forward()["data"].sum() for _ in range(3)])
+    )
+    with warnings.catch_warnings(
+        action="ignore", category=DeprecationWarning
+    ):  # a thread is reading ahead
+        child.start()
+    assert results.get(timeout=60) == [net.forward()["data"].sum() for _ in range(3)]
+    child.join()
 
 
 def test_imagenet300k_selects_without_copying(capsys):

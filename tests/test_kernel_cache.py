@@ -1,5 +1,6 @@
 """The GPU compiler, which needs NVRTC but no GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import caffe
 import reference
 from caffe import _core, device
-from support import assert_close, single_layer
+from support import ROOT, assert_close, run_python, single_layer
 
 nvrtc = pytest.importorskip("caffe.nvrtc")
 
@@ -40,3 +41,16 @@ def test_code_for_older_gpus_runs(architecture, monkeypatch, rng):
     assert_close(net.forward(x=x)["y"], y)
     assert_close(net.backward(y=dy)["x"], dx)
     assert_close(weights.diff, dw)
+
+
+def test_two_processes_share_a_cache_and_rebuild_a_damaged_plugin(tmp_path):
+    script = f"import caffe; print(*caffe.load_plugin('{ROOT}/examples/softsign.cpp'))"
+
+    def load(_):
+        return run_python("-c", script, CAFFE_KERNEL_DIR=str(tmp_path / "cache")).stdout
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(load, range(2))) == ["Softsign\n"] * 2
+    (library,) = tmp_path.glob("cache/*/*.so")
+    library.write_bytes(library.read_bytes()[:5000])
+    assert load(0) == "Softsign\n"

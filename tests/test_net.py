@@ -221,16 +221,27 @@ def test_nets_run_after_fork():
     child.join()
 
 
-@pytest.mark.parametrize("imports", ["import torch, caffe", "import caffe, torch"])
-def test_runs_beside_pytorch(imports):
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("PyTorch is not installed")
+@pytest.mark.parametrize("order", ["{}, caffe", "caffe, {}"])
+@pytest.mark.parametrize(
+    ("library", "work"),
+    [
+        ("torch", "int((torch.ones(200, 200) @ torch.ones(200, 200))[0, 0])"),
+        ("cv2", "len(cv2.resize(numpy.ones((900, 900)), (200, 200)))"),
+        (
+            "onnx",
+            "onnx.ModelProto.FromString(onnx.ModelProto(ir_version=200).SerializeToString()).ir_version",
+        ),
+    ],
+)
+def test_runs_beside_other_libraries(library, work, order):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"{library} is not installed")
     wide_net()
-    script = f"""{imports}
+    script = f"""import numpy, {order.format(library)}
 net = caffe.Net("net.prototxt", caffe.TEST)
 for _ in range(3):
     net.forward()
-    print(int((torch.ones(200, 200) @ torch.ones(200, 200))[0, 0]))"""
+    print({work})"""
     assert run_python("-c", script).stdout.split() == ["200"] * 3
 
 

@@ -26,6 +26,8 @@ def random_net(rng):
         settings = {"weight_filler": {"type": "qhe"}, "bias_filler": GAUSSIAN}
         if rng.random() < 0.15:
             settings["param"] = [{"lr_mult": 0}] * 2
+        elif width and kernel == 3:  # these all have the same shape, so they can share
+            settings["param"] = [{"name": f"shared {real} {width} {rng.integers(2)}"}]
         return add(
             "Convolution" if real else "QuaternionConvolution", bottom,
             num_output=(width or int(rng.integers(1, 7))) * (4 if real else 1), kernel_size=kernel, pad=pad,
@@ -159,12 +161,65 @@ def test_passes_and_writes(seed, device, monkeypatch):
 def test_training(seed, device, monkeypatch):
     rng = np.random.default_rng(seed)
     spec = random_net(rng)
-    settings = f'base_lr: 0.002 momentum: 0.9 lr_policy: "fixed" iter_size: {1 + seed % 3 // 2}'
+    settings = f'base_lr: 0.002 momentum: 0.9 lr_policy: "fixed" clip_gradients: 10 iter_size: {1 + seed % 3 // 2}'
     solvers = both(monkeypatch, lambda: solver_from(spec, settings))
     for _ in range(2):
         for solver in solvers:
             solver.step(3)
         compare(*(solver.net for solver in solvers), rng, looks(device, seed))
+
+
+def any_layers(rng, items):
+    """A chain of layers that keep the shape, with branches, between an input and an output."""
+    spec = inputs(x=(items, 8, 5, 4))
+    product = {"num_output": 2, "kernel_size": 3, "pad": 1}
+    choices = [
+        ("QuaternionConvolution", product | {"param": {"name": "shared"}}), ("QuaternionDeconvolution", product),
+        ("PHMConvolution", product | {"num_output": 8}), ("AxialAttention", {"heads": 2, "eps": 1}),
+        ("Pooling", {"kernel_size": 3, "pad": 1, "pool": "AVE"}), ("Softmax", {}),
+    ]  # fmt: skip
+    in_place = [
+        ("BatchNorm", {"eps": 1}), ("QuaternionBatchNorm", {"eps": 1}), ("Scale", {"filler": GAUSSIAN}), ("PReLU", {}),
+        ("ModReLU", {"bias_filler": GAUSSIAN}), ("Dropout", {}), ("QuaternionDropout", {}), ("TanH", {}), ("LRN", {}),
+        ("Sigmoid", {}), ("ReLU", {}), ("Power", {"power": 2}), ("Bias", {"filler": GAUSSIAN}), ("ELU", {}),
+    ]  # fmt: skip
+    top, earlier = spec.x, []
+    for index in range(rng.integers(3, 12)):
+        kind, settings = (choices + in_place)[pick := rng.integers(len(choices + in_place))]
+        overwrites = (
+            pick >= len(choices) and index > 0 and top not in earlier and rng.random() < 0.7
+        )
+        top = spec[f"{kind}{index}"] = getattr(L, kind)(top, in_place=bool(overwrites), **settings)
+        if earlier and rng.random() < 0.3:
+            top = spec[f"join{index}"] = L.Eltwise(
+                top,
+                earlier[rng.integers(len(earlier))],
+                operation=rng.choice(["SUM", "SUM", "PROD"]),
+            )
+        if rng.random() < 0.3:
+            earlier.append(top)
+    spec.y = L.QFC(top, num_output=2)
+    return spec
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_sequence_of_uses(seed, device, monkeypatch):
+    rng = np.random.default_rng(seed)
+    spec, phase = any_layers(rng, 3), caffe.TEST if seed % 4 == 0 else caffe.TRAIN
+    nets = both(monkeypatch, lambda: net_from(spec, phase, force_backward=seed % 8 != 0))
+    for _ in range(2 if device != "cpu" else 5):
+        shape = (rng.integers(2, 5), 8, 5, 4) if rng.random() < 0.3 else nets[0].blobs["x"].shape
+        x, dy, gain = rng.normal(size=shape), rng.normal(size=(shape[0], 8)), rng.uniform(0.8, 1.2)
+        backward, layer = rng.random() < 0.7, rng.choice(list(nets[0].params))
+        for net in nets:
+            net.blobs["x"].reshape(*shape)
+            net.forward(x=x)
+            if backward:
+                net.backward(y=dy)
+            net.params[layer][0].data[...] *= gain
+        assert_close(*(net.blobs["y"].data for net in nets))
+        if backward:
+            compare(*nets, rng, rng.integers(4))
 
 
 def small_net():

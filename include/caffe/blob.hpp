@@ -28,7 +28,7 @@ class Blob {
   const BufferPtr& data() const { return data_; }
   const BufferPtr& diff() const { return diff_; }
 
-  // Keeps the buffers unless they are too small.
+  // Keeps the buffers if they are large enough and someone may have put values in them.
   void reshape(Shape shape, Meaning meaning = {});
   void reshape_like(const Blob& other) { reshape(other.shape_, other.meaning_); }
 

@@ -16,6 +16,7 @@ class Buffer {
   explicit Buffer(Index bytes, bool hidden = false) : bytes_(bytes), hidden_(hidden) {}
 
   Index bytes() const { return bytes_; }
+  bool is_allocated() const { return host_ || device_; }
 
   // Nobody outside the plan has looked at a hidden buffer, so the plan may change its layout,
   // overlay it with others or never compute it.

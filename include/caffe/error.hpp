@@ -12,12 +12,25 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
+// The loss is no longer finite.
+class Diverged : public Error {
+ public:
+  using Error::Error;
+};
+
 template <class... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream stream;
   (stream << ... << parts);
   return stream.str();
 }
+
+inline std::string mebibytes(long bytes) { return text((bytes + (1 << 20) - 1) >> 20, " MiB"); }
 
 template <class... Parts>
 [[noreturn]] __attribute__((cold, noinline)) void fail(const Parts&... parts) {

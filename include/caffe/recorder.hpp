@@ -18,6 +18,7 @@ class Faults {
   const BufferPtr& word() const { return word_; }
   // Numbers the checks by name, so that recording a layer again gives the same kernel.
   int add(const std::string& name, Message message);
+  bool has_checks() const { return !messages_.empty(); }
   // Throws and clears the reported fault, if there is one.
   void raise_if_reported();
 

@@ -1,7 +1,7 @@
 """Caffe for today's Python and GPUs, with quaternion layers."""
 
 from caffe import io, proto
-from caffe._core import Blob, Error
+from caffe._core import Blob, DivergedError, Error
 from caffe.classifier import Classifier
 from caffe.compatibility import (
     NCCL,
@@ -47,6 +47,7 @@ __all__ = [
     "Blob",
     "Classifier",
     "Detector",
+    "DivergedError",
     "Error",
     "Layer",
     "Monitor",

@@ -14,6 +14,11 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f'. Did you mean "{by_case[nearest[0]]}"?' if nearest else ""
 
 
+def some_of(names: Iterable[str]) -> str:
+    every = list(names)
+    return ", ".join(every[:5]) + (f" and {len(every) - 5} more" if len(every) > 5 else "")
+
+
 @contextmanager
 def at_place(place: object) -> Iterator[None]:
     """Say where the errors of a block come from."""

@@ -24,11 +24,16 @@ def read_bytes(path: StrPath, size: int = -1) -> bytes:
             return file.read(size)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise Error(f"cannot read {path!r}: {error}") from None
 
 
-def read_utf8(path: StrPath) -> str:
+def read_utf8(path: StrPath, most_bytes: int = 256 << 20) -> str:
     try:
-        return read_bytes(path).decode("utf-8-sig")
+        content = read_bytes(path, most_bytes + 1)
+        if len(content) > most_bytes:
+            raise Error(f"{path} is over the limit of {most_bytes >> 20} MiB")
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise Error(f"{path} is not UTF-8 text") from None
 

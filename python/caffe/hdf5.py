@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from caffe._core import Error
 from caffe.errors import at_place
 from caffe.files import StrPath, read_bytes, replacing
@@ -23,8 +25,18 @@ def open_hdf5(path: StrPath, mode: str = "r") -> Iterator[Any]:
                 yield file
         except FileNotFoundError:
             raise Error("no such file") from None
-        except (OSError, KeyError) as error:
-            raise Error(str(error)) from None
+        except Error:
+            raise
+        except (
+            OSError,
+            KeyError,
+            ValueError,
+            TypeError,
+            RuntimeError,
+            MemoryError,
+            DecodeError,
+        ) as error:
+            raise Error(f"it is damaged, or not laid out as expected: {error}") from None
 
 
 @contextmanager

@@ -38,3 +38,10 @@ class Layer:
 
     def backward(self, top: list[Blob], propagate_down: list[bool], bottom: list[Blob]) -> None:
         """Write the diffs of the bottoms that propagate, and add to those of the parameters."""
+
+    def save_state(self) -> bytes:
+        """Whatever a resumed run needs to go on exactly, such as a place in the data."""
+        return b""
+
+    def restore_state(self, state: bytes) -> None:
+        """Called with what save_state gave for the snapshot, unless that was empty."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from caffe import _core, device, host_layers, weights
+from caffe import _core, device, diagnosis, host_layers, positions, weights
 from caffe._core import Error
 from caffe.data.sources import attach_files
 from caffe.description import Description, PlacedLayer
@@ -83,7 +83,9 @@ class Net:
         ]
         self._index_layers(placed)
         self._index_blobs()
-        self._set_cursors(self._core.cursors())
+        positions.start(self)
+        self._training = state.phase == TRAIN
+        self._has_run = self._has_run_backward = False
         with at_place(description.origin):
             weights.assign(weights.match_layers(weights.stored_in(self._layer_params), self.params))
 
@@ -131,6 +133,7 @@ class Net:
     ) -> Arrays:
         """Run layers `start` to `end`, and return views of the outputs and of `blobs`."""
         self._set(inputs, self.inputs, "data")
+        self._check_once()
         self._forward(self._index(start, 0), self._index(end, len(self.layers) - 1))
         names = [*(self.outputs if end is None else self.top_names[end]), *(blobs or [])]
         return {name: self.blobs[name].data for name in names}
@@ -144,6 +147,9 @@ class Net:
     ) -> Arrays:
         """Run layers `start` down to `end`, and return the gradients of the inputs and `diffs`."""
         self._set(outputs, self.outputs, "diff")
+        if not self._has_run_backward:
+            diagnosis.warn_if_no_gradient(self)
+            self._has_run_backward = True
         self._backward(self._index(start, len(self.layers) - 1), self._index(end, 0))
         names = [*(self.inputs if end is None else self.bottom_names[end]), *(diffs or [])]
         return {name: self.blobs[name].diff for name in names}
@@ -195,7 +201,12 @@ class Net:
 
     def learned_parameters(self) -> int:
         """How many numbers the solver learns: no running statistics, and shared ones once."""
-        return self._core.learned_parameters
+        counts = {
+            i: blob.count
+            for layer, wiring in zip(self.layers, self._wiring, strict=True)
+            for i, blob in zip(wiring.learnables, layer.blobs, strict=True)
+        }
+        return sum(counts[i] for i, rate in enumerate(self._core.lr_mults) if rate)
 
     def clear_param_diffs(self) -> None:
         self._core.clear_gradients()
@@ -235,6 +246,11 @@ class Net:
                         if not self._borrowed[name][index]:
                             group[str(index)] = getattr(blob, side)
 
+    def _check_once(self) -> None:
+        if not self._has_run:
+            diagnosis.warn_of_empty_layers(self)
+            self._has_run = True
+
     def _forward(self, first: int, last: int) -> None:
         self._passes.forward(first, last)
 
@@ -261,20 +277,6 @@ class Net:
             values, flat = np.split(flat, [self.blobs[name].count])
             means[name] = values.reshape(self.blobs[name].shape)
         return means
-
-    def _python_sources(self) -> dict[str, Any]:
-        return {name: layer for name, layer in self.layer_dict.items() if layer.type == "HDF5Data"}
-
-    def _cursors(self) -> dict[str, tuple[int, int]]:
-        """Each layer's seed and count of passes."""
-        return self._core.cursors() | {
-            n: layer.cursor for n, layer in self._python_sources().items()
-        }
-
-    def _set_cursors(self, cursors: Mapping[str, tuple[int, int]]) -> None:
-        self._core.set_cursors(cursors)
-        for name, layer in self._python_sources().items():
-            layer.cursor = cursors.get(name, layer.cursor)
 
     def _index(self, layer: str | None, default: int) -> int:
         if layer is None:

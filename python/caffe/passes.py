@@ -10,7 +10,7 @@ Callback = Callable[[int], object]
 
 class Passes:
     def __init__(self, core: _core.Net, hosts: dict[int, Host], has_varying_source: bool) -> None:
-        self._core, self._hosts, self._has_varying_source = core, hosts, has_varying_source
+        self._core, self.hosts, self._has_varying_source = core, hosts, has_varying_source
         self._wiring = core.wiring
         self._last = len(self._wiring) - 1
         self.before_forward: list[Callback] = []
@@ -21,7 +21,7 @@ class Passes:
     @property
     def need_python(self) -> bool:
         """Whether C++ cannot run one pass after another on its own."""
-        return bool(self._hosts) or self._has_varying_source or self._has_callbacks
+        return bool(self.hosts) or self._has_varying_source or self._has_callbacks
 
     @property
     def _has_callbacks(self) -> bool:
@@ -31,7 +31,7 @@ class Passes:
 
     def _runs(self, first: int, last: int) -> Iterator[tuple[int, int]]:
         """Ranges of layers in forward order. A Python layer has one to itself."""
-        candidates = range(first, last + 1) if self._has_callbacks else self._hosts
+        candidates = range(first, last + 1) if self._has_callbacks else self.hosts
         stops = [stop for stop in candidates if first <= stop <= last]
         whole = (first, last) == (0, self._last) and not self._has_callbacks
         if whole and not any(self._wiring[stop].bottom for stop in stops):
@@ -52,8 +52,8 @@ class Passes:
         for start, end in self._runs(first, last):
             for callback in self.before_forward:
                 callback(start)
-            if start == end and start in self._hosts:
-                self._hosts[start].forward()
+            if start == end and start in self.hosts:
+                self.hosts[start].forward()
             else:
                 self._core.forward(start, end)
             for callback in self.after_forward:
@@ -63,9 +63,9 @@ class Passes:
         for end, start in reversed(list(self._runs(last, first))):
             for callback in self.before_backward:
                 callback(start)
-            if start != end or start not in self._hosts:
+            if start != end or start not in self.hosts:
                 self._core.backward(start, end)
             elif self._wiring[start].needs_backward:
-                self._hosts[start].backward(self._wiring[start].propagates)
+                self.hosts[start].backward(self._wiring[start].propagates)
             for callback in self.after_backward:
                 callback(end)

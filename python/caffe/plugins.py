@@ -1,5 +1,6 @@
 """Layers that users write in C++."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -18,14 +19,20 @@ _FLAGS = "-std=c++20 -O3 -shared -fPIC -ffp-contract=fast -fno-math-errno -Wno-p
 _loaded: dict[Path, list[str]] = {}
 
 
+def _digest_of(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).digest()
+
+
 def _build(path: StrPath) -> Path:
     content = read_bytes(path)
     digest = hashlib.sha256(sources_digest() + content + os.fsencode(LIBRARY)).hexdigest()
     # GPU kernels include this copy, so a change to the file changes their cache keys too.
     source = (cache_folder("CAFFE_KERNEL_DIR", "kernels") / digest / "plugin.cpp").absolute()
     library = source.with_suffix(".so")
-    if library.exists() and source.exists():
-        return library
+    checksum = source.with_suffix(".sha256")
+    with contextlib.suppress(OSError):
+        if source.read_bytes() == content and checksum.read_bytes() == _digest_of(library):
+            return library
     write_new(source, content, overwrite=True)
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
@@ -39,6 +46,7 @@ def _build(path: StrPath) -> Path:
             ) from None
         if result.returncode:
             raise Error(f"{path} did not compile:\n{result.stderr.replace(str(source), str(path))}")
+        write_new(checksum, _digest_of(output), overwrite=True)
         output.replace(library)
     return library
 

@@ -1,5 +1,6 @@
 """pycaffe's solver: the schedule of tests, log lines and snapshots around the C++ iterations."""
 
+import contextlib
 import math
 import random
 import statistics
@@ -12,7 +13,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from caffe import _core, snapshots
+from caffe import _core, diagnosis, snapshots
+from caffe._core import DivergedError as DivergedError
 from caffe._core import Error
 from caffe.files import StrPath
 from caffe.logs import describe_output, log
@@ -26,10 +28,6 @@ from caffe.solver_settings import SolverSettings
 _SLICE_SECONDS = 0.1
 
 Scores = dict[str, NDArray[np.float32]]
-
-
-class DivergedError(Error):
-    """The loss is no longer finite."""
 
 
 class Monitor:
@@ -60,6 +58,7 @@ class Solver:
         self.test_nets = [Net._described(n, seeds.getrandbits(64)) for n in settings.test_nets()]
         for net in self.test_nets:
             net.share_with(self.net)
+            net._has_run = True  # it has no statistics before training, which is no mistake
         for file in settings.weight_files():
             self.net.copy_from(file)
         self.monitors: list[Monitor] = []
@@ -89,6 +88,10 @@ class Solver:
         """Returns whether it was asked to stop."""
         param = self.param
         self._recent_losses.clear()
+        if not self.net._has_run:
+            self.net._check_once()
+            if param.snapshot:
+                self._snapshots.check_writable()
         while self.iter < end and not self._stopping:
             if self._is_due(param.test_interval) and (self.iter > 0 or param.test_initialization):
                 self._test_all()
@@ -114,7 +117,7 @@ class Solver:
         if param.snapshot or param.snapshot_after_train:
             self._snapshots.check_writable()
         self._last_display = (self.iter, time.perf_counter())
-        stopped = self._train_until(param.max_iter)
+        stopped = self._train_to_the_end()
         if (stopped or param.snapshot_after_train) and not self._is_due(param.snapshot):
             self.snapshot()
         if stopped:
@@ -127,6 +130,23 @@ class Solver:
         if self._is_due(param.test_interval):
             self._test_all()
         log.info("Optimization Done.")
+
+    def _train_to_the_end(self) -> bool:
+        first = self.iter
+        try:
+            return self._train_until(self.param.max_iter)
+        except Error as error:
+            # A bad file or label leaves the weights sound, so the run can resume once it is mended.
+            wanted = self.param.snapshot or self.param.snapshot_after_train
+            if (
+                wanted
+                and self.iter > first
+                and not self._is_due(self.param.snapshot)
+                and not isinstance(error, DivergedError)
+            ):
+                with contextlib.suppress(Error):
+                    self.snapshot()
+            raise
 
     def apply_update(self) -> None:
         """Update the weights from the gradients that they hold, and count an iteration."""
@@ -166,7 +186,11 @@ class Solver:
             monitor.saved(self, weights_file, state_file)
 
     def restore(self, state_file: StrPath) -> None:
-        snapshots.restore(self, state_file)
+        self._snapshots.restore(self, state_file)
+
+    def resume(self) -> Path | None:
+        """Restore the newest whole snapshot under snapshot_prefix, if any, and return its file."""
+        return self._snapshots.restore_newest(self)
 
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
@@ -180,20 +204,28 @@ class Solver:
 
     def _run(self, count: int) -> list[float]:
         first, start = self.iter, time.perf_counter()
-        if self._callbacks or self.net._passes.need_python:
-            losses = [self._iterate_in_python() for _ in range(count)]
-        else:
-            losses = self._core.run(update_rates(self.param, first, count))
+        in_python = bool(self._callbacks) or self.net._passes.need_python
+        try:
+            if in_python:
+                losses = [self._iterate_in_python() for _ in range(count)]
+            else:
+                losses = self._core.run(update_rates(self.param, first, count))
+        except DivergedError as error:
+            cause = self._find_cause(1 if in_python else self.param.iter_size)
+            raise DivergedError(
+                f"training diverged: {error} at iteration {self.iter}. {cause}"
+            ) from None
         affordable = int(count * _SLICE_SECONDS / (time.perf_counter() - start))
         self._slice = min(max(affordable, 1), _core.Solver.MOST_ITERATIONS_PER_RUN)
-        if not math.isfinite(sum(losses)):
-            offset = next(i for i, loss in enumerate(losses) if not math.isfinite(loss))
-            raise DivergedError(
-                f"training diverged: the loss is {losses[offset]} at iteration {first + offset}. "
-                "Try a lower base_lr"
-            )
         self._recent_losses.extend(losses)
         return losses
+
+    def _find_cause(self, passes: int) -> str:
+        # What a recurrent layer carries over comes from after the failure.
+        for index in set(range(len(self.net.layers))).difference(self.net._passes.hosts):
+            carried = np.frombuffer(self.net._core.state(index), np.float32)
+            self.net._core.set_state(index, np.where(np.isfinite(carried), carried, 0).tobytes())
+        return diagnosis.first_not_finite(self.net, passes)
 
     def _iterate_in_python(self) -> float:
         net, last, loss = self.net, len(self.net.layers) - 1, 0.0
@@ -203,6 +235,9 @@ class Solver:
         for _ in range(self.param.iter_size):
             net._forward(0, last)
             loss += net._loss() / self.param.iter_size
+            if not math.isfinite(loss):
+                net._core.rewind(1)
+                raise DivergedError(f"the loss is {loss}")
             net._backward(last, 0)
         for _, on_gradients_ready in self._callbacks:
             on_gradients_ready()

@@ -1,5 +1,6 @@
 """Copies between a net's parameters and a caffemodel, binary or HDF5."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe._core import Blob, Error
-from caffe.errors import at_place
+from caffe.errors import at_place, some_of
 from caffe.files import StrPath
 from caffe.hdf5 import is_hdf5, open_hdf5
 from caffe.logs import log
@@ -32,7 +33,10 @@ class Stored:
 
 def numbered_arrays(group: Any) -> list[Stored | None]:
     """The arrays 0, 1, ... of an HDF5 group, with None for those that are absent."""
-    count = max((int(name) + 1 for name in group if name.isdecimal() and len(name) < 7), default=0)
+    count = max(
+        (int(name) + 1 for name in map(os.fsdecode, group) if name.isdecimal() and len(name) < 7),
+        default=0,
+    )
     return [
         Stored(np.asarray(group[str(i)], np.float32)) if str(i) in group else None
         for i in range(count)
@@ -65,7 +69,7 @@ def stored_in(layers: Iterable[Message]) -> dict[str, list[Stored | None]]:
     for layer in layers:
         with at_place(f'layer "{layer.name}"'):
             if layer.blobs:
-                stored[layer.name] = list(map(Stored.of, layer.blobs))
+                stored[os.fsdecode(layer.name)] = list(map(Stored.of, layer.blobs))
     return stored
 
 
@@ -83,7 +87,7 @@ def _read_hdf5(
     stored = {}
     with open_hdf5(path) as file:
         names: list[str] = []
-        file["data"].visit(names.append)
+        file["data"].visit(lambda name: names.append(os.fsdecode(name)))
         for name in (name for name in names if not hasattr(file["data"][name], "shape")):
             arrays = numbered_arrays(file["data"][name])
             # Only the first user of a shared parameter stores it.
@@ -114,8 +118,8 @@ def load_weights(
         pairs = match_layers(stored, params)
         if params and not pairs:
             raise Error(
-                f"no layer matches the net. The file has weights for {_listed(stored) or 'none'}, "
-                f"and the net needs them for {_listed(params)}"
+                f"no layer matches the net. The file has weights for {some_of(stored) or 'none'}, "
+                f"and the net needs them for {some_of(params)}"
             )
     assign(pairs)
     if unused := [name for name in stored if name not in params]:
@@ -123,8 +127,3 @@ def load_weights(
     if unfilled := [name for name in params if name not in stored]:
         log.warning("%s has no weights for: %s", path, ", ".join(unfilled))
     return unfilled
-
-
-def _listed(names: Iterable[str]) -> str:
-    every = list(names)
-    return ", ".join(every[:5]) + (f" and {len(every) - 5} more" if len(every) > 5 else "")

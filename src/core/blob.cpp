@@ -14,7 +14,10 @@ void Blob::reshape(Shape shape, Meaning meaning) {
   shape_ = std::move(shape);
   meaning_ = std::move(meaning);
   for (BufferPtr* buffer : {&data_, &diff_}) {
-    if ((*buffer)->bytes() < count() * 4) *buffer = make_buffer(count(), (*buffer)->hidden());
+    const Index spare = (*buffer)->bytes() - count() * 4;
+    const bool holds_values = !(*buffer)->hidden() && (*buffer)->is_allocated();
+    if (spare < 0 || (spare > 0 && !holds_values))
+      *buffer = make_buffer(count(), (*buffer)->hidden());
   }
 }
 

@@ -1,9 +1,5 @@
 #include "caffe/buffer.hpp"
 
-#include <sys/mman.h>
-
-#include <cstdint>
-#include <cstdlib>
 #include <cstring>
 
 #include "caffe/backend.hpp"
@@ -11,24 +7,10 @@
 
 namespace caffe {
 
-std::shared_ptr<void> allocate_host(Index bytes) {
-  constexpr Index kHugePage = 2 << 20;
-  const Index alignment = bytes >= kHugePage ? kHugePage : 64;
-  // calloc leaves large blocks untouched, so memory that is never used costs nothing.
-  const std::shared_ptr<void> block(std::calloc(bytes + alignment, 1), std::free);
-  require(block != nullptr, "out of memory: could not allocate ", bytes >> 20, " MiB on the host");
-  void* const start =
-      reinterpret_cast<void*>(round_up(reinterpret_cast<std::intptr_t>(block.get()), alignment));
-#ifdef MADV_HUGEPAGE
-  if (alignment == kHugePage) madvise(start, bytes, MADV_HUGEPAGE);
-#endif
-  return {block, start};
-}
-
 void Buffer::reveal() {
   if (!hidden_) return;
   hidden_ = false;
-  if (host_ || device_) std::memset(write(), 0, bytes_);  // the plan's layout means nothing now
+  if (is_allocated()) std::memset(write(), 0, bytes_);  // the plan's layout means nothing now
 }
 
 void Buffer::remember_host() {

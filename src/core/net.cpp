@@ -45,7 +45,7 @@ Graph Net::build_graph(int layers) {
   // These outlive the graph, which may be rebuilt between a forward and a backward pass.
   const auto reserve = [&](int layer, int slot, Index floats) {
     BufferPtr& buffer = private_buffers_[{layer, slot}];
-    if (!buffer || buffer->bytes() < 4 * floats) buffer = make_buffer(floats, true);
+    if (!buffer || buffer->bytes() != 4 * floats) buffer = make_buffer(floats, true);
     return buffer;
   };
   Graph graph;
@@ -118,6 +118,14 @@ void Net::clear_gradients() {
                                      0);
                      }
                    }});
+}
+
+void Net::rewind(Index passes) {
+  for (const LayerPtr& layer : layers_) {
+    if (!layer->cursor() || passes == 0) continue;
+    Int64& own = layer->cursor()->write<Cursor>()->passes;
+    own = greater(own - passes, 0);
+  }
 }
 
 void Net::share_weights(int layer, const Layer& owner) {

@@ -56,6 +56,8 @@ class Net {
   std::vector<float> evaluate(Index passes);
 
   void clear_gradients();
+  // Takes back so many passes of each layer's place in its data and its random numbers.
+  void rewind(Index passes);
 
   // Makes a blob's data or diff readable and writable from outside.
   void reveal(const BufferPtr& buffer) { executor_.reveal({buffer}); }

@@ -35,10 +35,13 @@ int Faults::add(const std::string& name, Message message) {
 }
 
 void Faults::raise_if_reported() {
-  const UInt64 word = messages_.empty() ? 0 : *word_->read<UInt64>();
+  const UInt64 word = *word_->read<UInt64>();
   if (word == 0) return;
   *word_->write<UInt64>() = 0;
-  throw Error(messages_[(word >> 32) - 1](std::bit_cast<float>(std::uint32_t(word))));
+  const float value = std::bit_cast<float>(std::uint32_t(word));
+  if (word >> 32 == FaultReporter::kDiverged)
+    throw Diverged(text("the loss is ", value == value ? text(value) : "nan"));
+  throw Error(messages_[(word >> 32) - 1](value));
 }
 
 void* Step::address(const Access& access) const {

@@ -14,23 +14,34 @@ struct StartIteration {
   float* schedule;  // the next iteration, their number, then the rate of each
   float gradient_scale;
   Clock* clock;
-  float* losses;
+  float* results;  // how many iterations have updated the weights, then the loss of each
 
   CAFFE_INLINE void operator()(Index) const {
     const int iteration = int(schedule[0]);
     schedule[0] = float(iteration + 1 < int(schedule[1]) ? iteration + 1 : 0);
     *clock = {iteration, schedule[2 + iteration], gradient_scale};
-    losses[iteration] = 0;
+    results[1 + iteration] = 0;
+    if (iteration == 0) results[0] = 0;
   }
+};
+
+struct CountUpdate {
+  CAFFE_KERNEL;
+  const UInt64* fault;
+  float* results;
+  CAFFE_INLINE void operator()(Index) const { results[0] += *fault ? 0 : 1; }
 };
 
 struct AddLoss {
   CAFFE_KERNEL;
   const Clock* clock;
-  float* losses;
+  float* results;
   float weight;
+  FaultReporter fault;
+
   CAFFE_INLINE void operator()(Index, float total) const {
-    losses[clock->iteration] += weight * total;
+    const float loss = results[1 + clock->iteration] += weight * total;
+    if (loss * 0 != 0 && !*fault.word) fault.report(loss);
   }
 };
 
@@ -153,7 +164,7 @@ Solver::Solver(std::shared_ptr<Net> net, Params params)
     : net_(std::move(net)),
       params_(std::move(params)),
       schedule_(make_buffer(2 + kMostIterationsPerRun)),
-      losses_(make_buffer(kMostIterationsPerRun)) {
+      results_(make_buffer(1 + kMostIterationsPerRun)) {
   for (int block = 0; block <= rule_of(params_).keeps_two(); ++block) {
     for (const Learnable& learnable : net_->learnables()) {
       history_.push_back(std::make_shared<Blob>(learnable.blob->shape()));
@@ -177,10 +188,23 @@ void Solver::schedule(std::span<const float> rates) {
 
 std::vector<float> Solver::run(std::span<const float> rates) {
   schedule(rates);
-  net_->executor().run(routine(), std::ssize(rates));
+  Index launched = 0;
+  std::exception_ptr failure;
+  try {
+    net_->executor().launch(routine(), std::ssize(rates), launched);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  // After a fault the device goes on, but updates nothing.
+  const Index updated = launched ? Index(*results_->read()) : 0;
+  iteration += updated;
+  if (updated < launched) {
+    net_->rewind((launched - updated) * params_.integer("iter_size"));
+    net_->faults().raise_if_reported();
+  }
+  if (failure) std::rethrow_exception(failure);
   finished_rates_.assign(rates.begin(), rates.end());
-  iteration += std::ssize(rates);
-  return {losses_->read(), losses_->read() + rates.size()};
+  return {results_->read() + 1, results_->read() + 1 + updated};
 }
 
 void Solver::apply_update(float rate) {
@@ -201,13 +225,14 @@ Clock* Solver::record_start(Recorder& recorder) const {
   Clock* const clock = recorder.scratch<Clock>(1);
   recorder.begin("solver");
   recorder.map(1, StartIteration{recorder.use(schedule_), 1.f / float(params_.integer("iter_size")),
-                                 clock, recorder.use(losses_)});
+                                 clock, recorder.use(results_)});
   return clock;
 }
 
 void Solver::record_iteration(const Plan& plan, Recorder& recorder) const {
   const Index passes = params_.integer("iter_size");
   Clock* const clock = record_start(recorder);
+  UInt64* const fault = recorder.use<UInt64>(net_->faults().word());
   recorder.start_fresh_gradients();
   for (Index pass = 0; pass < passes; ++pass) {
     plan.record_forward(recorder);
@@ -215,11 +240,15 @@ void Solver::record_iteration(const Plan& plan, Recorder& recorder) const {
     for (const Value& value : plan.graph().values) {
       if (value.loss_weight == 0) continue;
       recorder.sum(value.shape.count(), Load{recorder.use(value.data)},
-                   AddLoss{clock, recorder.use(losses_), value.loss_weight / float(passes)});
+                   AddLoss{clock,
+                           recorder.use(results_),
+                           value.loss_weight / float(passes),
+                           {fault, FaultReporter::kDiverged}});
     }
     plan.record_backward(recorder);
   }
   record_update(recorder, clock);
+  recorder.map(1, CountUpdate{fault, recorder.use(results_)});
 }
 
 void Solver::record_clipping(Recorder& recorder, Clock* clock) const {

@@ -17,7 +17,8 @@ class Solver {
   // `params` is a SolverParameter.
   Solver(std::shared_ptr<Net> net, Params params);
 
-  // Runs one iteration for each rate, and returns the loss of each.
+  // Runs one iteration for each rate, and returns the loss of each. If it throws, `iteration` and
+  // the layers' places in their data are those of the iteration that failed.
   std::vector<float> run(std::span<const float> rates);
 
   // Updates from the gradients that the parameters hold, and counts an iteration.
@@ -43,7 +44,7 @@ class Solver {
   std::shared_ptr<Net> net_;
   Params params_;
   Blobs history_;
-  BufferPtr schedule_, losses_;
+  BufferPtr schedule_, results_;
   // A finished schedule rewinds itself, so the next run at the same rates needs no upload.
   std::vector<float> finished_rates_;
 };

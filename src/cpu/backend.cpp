@@ -32,6 +32,7 @@ class CpuExecutable final : public Executable {
       for (Queue& queue : queues_) queue.next.store(0, std::memory_order_relaxed);
       finished_ = 0;
       share_work(parallel_ ? threads_ : 1, [this](int thread) { work(thread); });
+      if (failed_.exchange(false)) std::rethrow_exception(failure_);
     }
   }
 
@@ -67,7 +68,11 @@ class CpuExecutable final : public Executable {
         if (queue.next >= queue.pieces.size()) continue;
         for (size_t next; (next = queue.next++) < queue.pieces.size(); ++done) {
           const auto& [step, begin, end] = queue.pieces[next];
-          step->cpu.task(step->functor.data(), begin, end);
+          try {
+            if (!failed_) step->cpu.task(step->functor.data(), begin, end);
+          } catch (...) {  // a kernel may run out of working memory
+            if (!failed_.exchange(true)) failure_ = std::current_exception();
+          }
         }
       }
       if (done > 0) finished_ += done;
@@ -81,6 +86,8 @@ class CpuExecutable final : public Executable {
   std::vector<Index> wave_ends_;
   Index pieces_ = 0;
   bool parallel_ = false;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
   alignas(64) std::atomic<Index> finished_;
 };
 

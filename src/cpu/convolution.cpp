@@ -114,7 +114,7 @@ Index work_of(const Convolution& shape, Algebra algebra) {
 float* thread_scratch(Index floats) {
   thread_local std::shared_ptr<void> memory;
   thread_local Index capacity = 0;
-  if (floats > capacity) memory = allocate_host(4 * (capacity = floats));
+  if (floats > capacity) memory = allocate_host(4 * floats), capacity = floats;
   return static_cast<float*>(memory.get());
 }
 

@@ -89,8 +89,11 @@ class CudaBackend final : public CompilingBackend {
   std::shared_ptr<void> allocate(Index bytes) override {
     void* memory;
     const int status = cu().allocate.status(&memory, greater(bytes, 1));
-    require(status != kOutOfMemory, "out of memory: could not allocate ", ceil_div(bytes, 1 << 20),
-            " MiB on the GPU");
+    if (status == kOutOfMemory) {
+      throw OutOfMemory(text("out of memory on the GPU, which has ",
+                             mebibytes(options_.target.memory_bytes), ": could not allocate ",
+                             mebibytes(bytes)));
+    }
     check(status, "cuMemAlloc");
     const std::shared_ptr<void> owner = own(memory, context_, driver().free);
     driver().set_bytes(memory, 0, bytes, kStream);

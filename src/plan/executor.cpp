@@ -52,18 +52,25 @@ Index Executor::prepare_layers(Index least) {
   return ready;
 }
 
-void Executor::run(const Routine& routine, Index times) {
+void Executor::launch(const Routine& routine, Index times, Index& launched) {
   Program& program = plan().program(routine.name, routine.recording);
-  while (times > 0) {
+  while (launched < times) {
+    const Index left = times - launched;
     const Index runs =
-        routine.forward ? lesser(times, prepare_layers(routine.passes) / routine.passes) : times;
-    times -= runs;
+        routine.forward ? lesser(left, prepare_layers(routine.passes) / routine.passes) : left;
     program.run(runs - 1);
-    if (optimise_ && times == 0 && (routine.forward || routine.backward))
+    launched += runs - 1;
+    if (optimise_ && runs == left && (routine.forward || routine.backward))
       journal_.note(routine.forward, routine.backward, routine.passes);
     program.run();
+    ++launched;
   }
-  faults_.raise_if_reported();
+}
+
+void Executor::run(const Routine& routine, Index times) {
+  Index launched = 0;
+  launch(routine, times, launched);
+  if (faults_.has_checks()) faults_.raise_if_reported();
   backend_->synchronize();
 }
 

@@ -25,6 +25,8 @@ class Executor {
 
   // Returns when the work is done, and throws what its kernels have reported.
   void run(const Routine& routine, Index times = 1);
+  // The same without waiting or checking. `launched` counts the runs, also if reading data fails.
+  void launch(const Routine& routine, Index times, Index& launched);
   void forward() { run(kForward); }
   void backward() { run(kBackward); }
 

@@ -1,5 +1,7 @@
 #include "plan/graph.hpp"
 
+#include <algorithm>
+
 namespace caffe {
 
 std::vector<Node*> Graph::consumers() {
@@ -12,6 +14,12 @@ std::vector<Node*> Graph::consumers() {
 
 void Graph::drop_idle_nodes() {
   std::erase_if(nodes, [](const Node& node) { return !node.runs_forward && !node.runs_backward; });
+}
+
+bool Graph::is_empty(const Node& node) const {
+  const auto empty = [&](int index) { return values[index].shape.count() == 0; };
+  return !node.bottom.empty() && std::ranges::all_of(node.bottom, empty) &&
+         std::ranges::all_of(node.top, empty);
 }
 
 Ports Graph::ports(Recorder& recorder, const Node& node, bool backward) const {
@@ -48,7 +56,7 @@ Ports Graph::ports(Recorder& recorder, const Node& node, bool backward) const {
 }
 
 void Graph::record_forward(Recorder& recorder, const Node& node) const {
-  if (!node.runs_forward) return;
+  if (!node.runs_forward || is_empty(node)) return;
   recorder.begin(node.name, node.place);
   for (const int bottom : node.bottom) {
     const Value& value = values[bottom];
@@ -63,7 +71,7 @@ void Graph::record_forward(Recorder& recorder, const Node& node) const {
 }
 
 void Graph::record_backward(Recorder& recorder, const Node& node) const {
-  if (!node.runs_backward) return;
+  if (!node.runs_backward || is_empty(node)) return;
   recorder.begin(node.name + " backward", node.place);
   node.op->backward(recorder, ports(recorder, node, true));
 }

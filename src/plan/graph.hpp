@@ -59,6 +59,7 @@ struct Graph {
   void record_backward(Recorder& recorder, const Node& node) const;
 
  private:
+  bool is_empty(const Node& node) const;
   Ports ports(Recorder& recorder, const Node& node, bool backward) const;
 };
 

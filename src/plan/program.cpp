@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include "caffe/error.hpp"
+
 namespace caffe {
 
 Program::Program(Recorder& recorder, const BufferSet& kept, bool optimise)
@@ -14,8 +16,28 @@ Program::Program(Recorder& recorder, const BufferSet& kept, bool optimise)
   } else {
     for (Step& step : steps) waves_.push_back({std::move(step)});
   }
-  if (arena.bytes > 0) arena_ = backend_->allocate(arena.bytes);
+  bytes_ = arena.bytes;
+  for (const Wave& wave : waves_) {
+    for (const Step& step : wave) {
+      for (const Access& access : step.accesses) {
+        if (arena.offsets.contains(access.buffer.get())) continue;
+        const auto [entry, added] = writes_.emplace(access.buffer, false);
+        entry->second |= access.writes;
+        bytes_ += added ? access.buffer->bytes() : 0;
+      }
+    }
+  }
+  try {
+    bind(arena);
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(text(error.what(), ". This pass needs ", mebibytes(bytes_),
+                           " in all; try a smaller batch_size, with iter_size"));
+  }
+  executable_ = backend_->compile(waves_);
+}
 
+void Program::bind(const Arena& arena) {
+  if (arena.bytes > 0) arena_ = backend_->allocate(arena.bytes);
   for (Wave& wave : waves_) {
     for (Step& step : wave) {
       for (const Access& access : step.accesses) {
@@ -24,12 +46,10 @@ Program::Program(Recorder& recorder, const BufferSet& kept, bool optimise)
           step.bind(access, static_cast<std::byte*>(arena_.get()) + overlaid->second);
         } else {
           step.bind(access, access.buffer->acquire(backend_, false));
-          writes_[access.buffer] |= access.writes;
         }
       }
     }
   }
-  executable_ = backend_->compile(waves_);
 }
 
 void Program::run(Index times) {

@@ -23,7 +23,13 @@ class Program {
   // Times each wave by repeating it, which leaves the buffers with meaningless values.
   std::vector<WaveTime> profile();
 
+  // All the memory that it touches.
+  Index bytes() const { return bytes_; }
+
  private:
+  void bind(const Arena& arena);
+
+  Index bytes_ = 0;
   BackendPtr backend_;
   std::unordered_map<BufferPtr, bool> writes_;  // for each buffer outside the arena
   std::shared_ptr<void> arena_;

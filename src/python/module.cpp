@@ -42,7 +42,8 @@ void bind_backends(nb::module_& m) {
 
 NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // scripts keep their nets until the interpreter exits
-  nb::exception<caffe::Error>(m, "Error", PyExc_RuntimeError);
+  const nb::exception<caffe::Error> error(m, "Error", PyExc_RuntimeError);
+  nb::exception<caffe::Diverged>(m, "DivergedError", error);
   caffe::bind_backends(m);
   caffe::bind_blob(m);
   caffe::bind_descriptions(m);

@@ -10,6 +10,50 @@ std::vector<std::pair<std::string, double>> pairs(const std::vector<WaveTime>& t
   return result;
 }
 
+using Cursors = std::map<int, std::pair<UInt64, Int64>>;
+
+Cursors cursors(Net& net) {
+  return locked(net, [&] {
+    Cursors result;
+    for (int l = 0; l < std::ssize(net.layers()); ++l) {
+      const BufferPtr& buffer = net.layers()[l]->cursor();
+      if (buffer) result[l] = {buffer->read<Cursor>()->seed, buffer->read<Cursor>()->passes};
+    }
+    return result;
+  });
+}
+
+void set_cursors(Net& net, const Cursors& saved) {
+  locked(net, [&] {
+    for (const auto& [index, cursor] : saved) {
+      const Layer& layer = *net.layers().at(index);
+      require(cursor.second >= 0 && cursor.second < Shape::kMaxCount,
+              "the saved position of layer \"", layer.name(), "\" is damaged");
+      if (layer.cursor()) *layer.cursor()->write<Cursor>() = {cursor.first, cursor.second};
+    }
+  });
+}
+
+nb::bytes state(Net& net, int layer) {
+  std::string bytes;
+  locked(net, [&] {
+    for (const BufferPtr& buffer : net.layers().at(layer)->state())
+      bytes.append(buffer->read<char>(), buffer->bytes());
+  });
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+// The caller has checked the size.
+void set_state(Net& net, int layer, const nb::bytes& saved) {
+  const char* from = saved.c_str();
+  locked(net, [&] {
+    for (const BufferPtr& buffer : net.layers().at(layer)->state()) {
+      std::copy_n(from, buffer->bytes(), buffer->overwrite<char>());
+      from += buffer->bytes();
+    }
+  });
+}
+
 }  // namespace
 
 void bind_net(nb::module_& m) {
@@ -36,12 +80,12 @@ void bind_net(nb::module_& m) {
       .def_prop_ro("wiring", &Net::wiring, nb::rv_policy::copy)
       .def_prop_ro("blob_names", &Net::blob_names)
       .def_prop_ro("outputs", &Net::outputs)
-      .def_prop_ro("learned_parameters",
+      .def_prop_ro("lr_mults",
                    [](const Net& net) {
-                     Index count = 0;
+                     std::vector<float> rates;
                      for (const Learnable& learnable : net.learnables())
-                       count += learnable.lr_mult != 0 ? learnable.blob->count() : 0;
-                     return count;
+                       rates.push_back(learnable.lr_mult);
+                     return rates;
                    })
       .def("blobs",
            [](const NetPtr& net) { return handles(net->blobs(), {{}, net->backend(), net}); })
@@ -61,31 +105,11 @@ void bind_net(nb::module_& m) {
            [](Net& net, int layer, const Net& other, int other_layer) {
              locked(net, [&] { net.share_weights(layer, *other.layers().at(other_layer)); });
            })
-      .def("cursors",
-           [](Net& net) {
-             std::map<std::string, std::pair<UInt64, Int64>> cursors;
-             locked(net, [&] {
-               for (const LayerPtr& layer : net.layers()) {
-                 if (!layer->cursor()) continue;
-                 const Cursor* const cursor = layer->cursor()->read<Cursor>();
-                 cursors[layer->name()] = {cursor->seed, cursor->passes};
-               }
-             });
-             return cursors;
-           })
-      .def("set_cursors",
-           [](Net& net, const std::map<std::string, std::pair<UInt64, Int64>>& cursors) {
-             locked(net, [&] {
-               for (const LayerPtr& layer : net.layers()) {
-                 const auto saved = cursors.find(layer->name());
-                 if (!layer->cursor() || saved == cursors.end()) continue;
-                 const auto [seed, passes] = saved->second;
-                 require(passes >= 0 && passes < Shape::kMaxCount, "the saved position of layer \"",
-                         layer->name(), "\" is damaged");
-                 *layer->cursor()->write<Cursor>() = {seed, passes};
-               }
-             });
-           });
+      .def("rewind", [](Net& net, Index passes) { locked(net, [&] { net.rewind(passes); }); })
+      .def("cursors", cursors)
+      .def("set_cursors", set_cursors)
+      .def("state", state)
+      .def("set_state", set_state);
 
   nb::class_<Solver>(m, "Solver")
       .def(nb::init<std::shared_ptr<Net>, Params>(), "net"_a, "params"_a)

@@ -6,6 +6,8 @@
 namespace caffe {
 
 struct FaultReporter {
+  static constexpr int kDiverged = 1 << 29;  // the solver's own check
+
   UInt64* word;  // zero, or the check's number above the bits of the offending value
   int check;
 

@@ -181,12 +181,16 @@ def _parser() -> tuple[_Parser, list[str]]:
     )
     data.add_argument("--lmdb", metavar="DIR", type=Path, help="also write DIR/train and DIR/test")
 
+    training = verb(
+        "train",
+        train.train,
+        "solver weights snapshot gpu level stage sigint_effect sighup_effect plugin",
+    )
+    training.add_argument(
+        "--resume", action="store_true", help="go on from the newest snapshot, if there is one"
+    )
     for command in (
-        verb(
-            "train",
-            train.train,
-            "solver weights snapshot gpu level stage sigint_effect sighup_effect plugin",
-        ),
+        training,
         verb("test", evaluate.test, "model weights iterations gpu level stage plugin"),
         verb("time", evaluate.benchmark, "model iterations phase gpu level stage plugin"),
     ):

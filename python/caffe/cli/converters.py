@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from caffe import device
+from caffe import device, positions
 from caffe._core import Error
 from caffe.cli.flags import listed
 from caffe.data import images
@@ -114,9 +114,9 @@ def extract_features(options: argparse.Namespace) -> None:
         require_new(path)
         if name not in net.blobs:
             raise Error(f'the net has no blob "{name}"{suggestion(name, net.blobs)}')
-    start = net._cursors()
+    start = positions.cursors(net)
     for name, path in zip(names, paths, strict=True):
-        net._set_cursors(start)  # each database gets the same batches
+        positions.set_cursors(net, start)  # each database gets the same batches
         write_database(path, _feature_entries(net, name, options.batches), options.backend)
 
 

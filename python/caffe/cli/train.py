@@ -49,6 +49,8 @@ def _handling_signals(solver: Solver, effects: dict[signal.Signals, str]) -> Ite
 def _settings(options: argparse.Namespace) -> SolverSettings:
     if options.snapshot and options.weights:
         raise Error("give --snapshot to resume or --weights to fine-tune, not both")
+    if options.snapshot and options.resume:
+        raise Error("give --snapshot FILE or --resume, not both")
     settings = SolverSettings.read(required(options, "solver"))
     param = settings.param
     if param.max_iter == 0:
@@ -73,7 +75,10 @@ def train(options: argparse.Namespace) -> None:
         device = choose_device(options, settings.param)
         log.info("Using %s", device)
         solver = Solver(settings)
-        for file in listed(options.weights):
+        resumed = solver.resume() if options.resume else None
+        if resumed:
+            log.info("Resuming from %s", resumed)
+        for file in () if resumed else listed(options.weights):
             log.info("Finetuning from %s", file)
             solver.net.copy_from(file)
         if display:

@@ -1,5 +1,7 @@
 """LMDB and LevelDB databases, read by position in key order."""
 
+import subprocess
+import sys
 import tempfile
 import threading
 import weakref
@@ -52,6 +54,9 @@ class _Lmdb(Database):
             needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
             if (path / "data.mdb").stat().st_size < needed:
                 raise Error(f"the LMDB {path} is cut short")
+            check = [sys.executable, "-P", Path(__file__).with_name("lmdb_check.py"), path]
+            if subprocess.run(check, capture_output=True).returncode:
+                raise Error(f"the LMDB {path} is damaged")
             with environment.begin() as transaction:
                 self.keys = list(transaction.cursor().iternext(values=False))
         except lmdb.Error as error:

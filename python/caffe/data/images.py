@@ -9,16 +9,27 @@ from numpy.typing import NDArray
 from caffe._core import Error
 from caffe.files import read_lines
 
+MOST_RESIZED_PIXELS = 1 << 26
+
+
+def _check_size(height: int, width: int) -> None:
+    if height * width > MOST_RESIZED_PIXELS:
+        raise Error(f"resizing to {height} x {width} is over the limit of 2^26 pixels")
+
 
 def decode(content: bytes, colour: bool | None, size: tuple[int, int] = (0, 0)) -> NDArray[Any]:
     """(channels, height, width) bytes in BGR order. Without `colour`, grey images stay grey."""
     import cv2
 
     flags = {True: cv2.IMREAD_COLOR, False: cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}
-    image = cv2.imdecode(np.frombuffer(content, np.uint8), flags[colour]) if content else None
+    try:
+        image = cv2.imdecode(np.frombuffer(content, np.uint8), flags[colour])
+    except cv2.error:  # it is empty, or claims an absurd size
+        image = None
     if image is None or image.dtype != np.uint8:
         raise Error("it is damaged, or not an 8-bit image")
     if all(size):
+        _check_size(*size)
         image = cv2.resize(image, size[::-1])
     return np.atleast_3d(image).transpose(2, 0, 1)
 
@@ -36,6 +47,7 @@ def resize(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
     """Averages when it shrinks an image, where Caffe's own resizing would skip pixels."""
     import cv2
 
+    _check_size(height, width)
     shrinks = height < image.shape[1] and width < image.shape[2]
     method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
     resized = cv2.resize(image.transpose(1, 2, 0), (width, height), interpolation=method)

@@ -18,6 +18,13 @@ class MemoryData(Layer):
         top[0].reshape(*self._shape)
         top[1].reshape(own.batch_size, 1, 1, 1)
         self._arrays: list[NDArray[Any]] = []
+        self._next = 0
+
+    def save_state(self) -> bytes:
+        return self._next.to_bytes(8, "little")
+
+    def restore_state(self, state: bytes) -> None:
+        self._next = int.from_bytes(state, "little") // self._shape[0] * self._shape[0]
 
     def set_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
         data, labels = np.asarray(data), np.asarray(labels)
@@ -27,11 +34,14 @@ class MemoryData(Layer):
             )
         if len(data) % self._shape[0] or not len(data):
             raise Error(f"{len(data)} items are no multiple of the batch size, {self._shape[0]}")
-        self._arrays, self._next = [data, labels.reshape(-1, 1, 1, 1)], 0
+        # A restored place waits for the first arrays.
+        self._next = 0 if self._arrays else self._next
+        self._arrays = [data, labels.reshape(-1, 1, 1, 1)]
 
     def forward(self, bottom: list[Blob], top: list[Blob]) -> None:
         if not self._arrays:
             raise Error("call set_input_arrays before running the net")
+        self._next %= len(self._arrays[0])
         for blob, array in zip(top, self._arrays, strict=True):
             blob.data[...] = array[self._next : self._next + self._shape[0]]
-        self._next = (self._next + self._shape[0]) % len(self._arrays[0])
+        self._next += self._shape[0]

@@ -12,6 +12,7 @@ from caffe.files import StrPath, read_bytes, read_utf8, write_new
 from caffe.proto import Message, caffe_pb2
 
 MOST_NESTING = 32
+MOST_LAYERS = 100_000
 
 _TOKEN = re.compile(r"""\#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\w+|[{}<>\n]""")
 
@@ -43,6 +44,8 @@ def _outline(text: str, file: str) -> Block:
             block = Block(file, line)
             stack[-1].children.setdefault(name, []).append(block)
             stack.append(block)
+            if name in ("layer", "layers") and len(stack[-2].children[name]) > MOST_LAYERS:
+                raise Error(f"{block}: a net has at most {MOST_LAYERS:,} layers")
             if len(stack) > MOST_NESTING:
                 raise Error(f"{block}: blocks are nested more than {MOST_NESTING} deep")
         elif token in "}>":

@@ -45,6 +45,7 @@ class RecurrentLayer : public Layer {
     width_ = own().integer("num_output");
     require(width_ > 0, "num_output is missing or zero");
     has_static_ = traits().differentiable_bottoms == 3;
+    require(!has_static_ || bottom[2]->count() > 0, "the static input is empty");
     add_weights(gates() * width_, bottom[0]->shape().count(2));
     add_bias(gates() * width_);
     if (has_static_) add_weights(gates() * width_, bottom[2]->shape().count(1));
