@@ -20,14 +20,14 @@ def hamilton_matrix(r: Tensor, i: Tensor, j: Tensor, k: Tensor) -> Tensor:
 class _QuaternionWeights(nn.Module):  # type: ignore[misc]
     def __init__(self, shape: tuple[int, ...], fan: int, biases: int) -> None:
         super().__init__()
-        for component in "rijk":
-            setattr(
-                self, f"{component}_weight", nn.Parameter(torch.randn(shape) * (2 * fan) ** -0.5)
-            )
+        self.weight = nn.Parameter(torch.randn(4, *shape) * (2 * fan) ** -0.5)
         self.bias = nn.Parameter(torch.zeros(biases)) if biases else None
 
-    def components(self) -> list[Tensor]:
-        return [self.r_weight, self.i_weight, self.j_weight, self.k_weight]
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        """One parameter is faster to train, but the libraries store four."""
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        for component, values in zip("rijk", state.pop(f"{prefix}weight"), strict=True):
+            state[f"{prefix}{component}_weight"] = values.T if values.dim() == 2 else values
 
 
 class QuaternionConv(_QuaternionWeights):
@@ -48,23 +48,71 @@ class QuaternionConv(_QuaternionWeights):
         self.product = getattr(F, f"conv{'_transpose' * transposed}{axes}d")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(
-            x, hamilton_matrix(*self.components()), self.bias, self.stride, self.pad
-        )
+        return self.product(x, hamilton_matrix(*self.weight), self.bias, self.stride, self.pad)
 
 
 class QuaternionLinear(_QuaternionWeights):
     def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__((inputs // 4, outputs // 4), inputs, outputs)
+        super().__init__((outputs // 4, inputs // 4), inputs, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, hamilton_matrix(*(w.T for w in self.components())), self.bias)
+        return F.linear(x, hamilton_matrix(*self.weight), self.bias)
 
 
 class FQReLU(nn.Module):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
         q = x.unflatten(1, (4, -1))
         return (q * (q[:, :1] >= 0)).flatten(1, 2)
+
+
+class QuaternionNorm(nn.Module):  # type: ignore[misc]
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (4, -1)).square().sum(1).sqrt()
+
+
+class ModReLU(nn.Module):  # type: ignore[misc]
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(channels // 4, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q = x.unflatten(1, (4, -1))
+        norm = q.square().sum(1, keepdim=True).sqrt()
+        return (q * ((norm + self.bias).relu() / norm)).flatten(1, 2)
+
+
+class QuaternionDropout(nn.Module):  # type: ignore[misc]
+    def forward(self, x: Tensor) -> Tensor:
+        q = x.unflatten(1, (4, -1))
+        return (q * F.dropout(torch.ones_like(q[:, :1]))).flatten(1, 2)
+
+
+class QuaternionBatchNorm(nn.Module):  # type: ignore[misc]
+    """As in training, but it keeps no running statistics."""
+
+    def __init__(self, channels: int, whitens: bool) -> None:
+        super().__init__()
+        self.whitens = whitens
+        self.gamma = nn.Parameter(
+            torch.eye(4).repeat(channels // 4, 1, 1) if whitens else torch.ones(channels // 4, 1)
+        )
+        self.beta = nn.Parameter(torch.zeros(4, channels // 4, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q = x.flatten(2).unflatten(1, (4, -1))
+        q = q - q.mean((0, 3), keepdim=True)
+        if self.whitens:
+            identity = torch.eye(4, device=x.device)
+            covariance = (
+                torch.einsum("nacp,nbcp->cab", q, q) / (len(q) * q.shape[3]) + 1e-4 * identity
+            )
+            inverse = torch.linalg.solve_triangular(
+                torch.linalg.cholesky_ex(covariance)[0], identity, upper=False
+            )
+            q = torch.einsum("cab,nbcp->nacp", self.gamma @ inverse, q)
+        else:
+            q = q * (self.gamma * (4 * q.square().mean((0, 1, 3))[:, None] + 1e-4).rsqrt())
+        return (q + self.beta).reshape(x.shape)
 
 
 def kronecker_sum(rule: Tensor, weights: Tensor) -> Tensor:
@@ -80,6 +128,17 @@ class PHM(nn.Module):  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, kronecker_sum(self.a, self.s), self.bias)
+
+
+class PHMConv(nn.Module):  # type: ignore[misc]
+    def __init__(self, n: int, inputs: int, outputs: int, kernel: int) -> None:
+        super().__init__()
+        self.A = nn.Parameter(torch.randn(n, n, n) / n)
+        self.F = nn.Parameter(torch.randn(n, outputs // n, inputs // n, kernel, kernel) / inputs)
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, kronecker_sum(self.A, self.F), self.bias, padding="same")
 
 
 class AxialAttention(nn.Module):  # type: ignore[misc]

@@ -92,7 +92,7 @@ def _as_input(layer: Message, item_shape: Sequence[int]) -> ColourOrder:
     return colour if item_shape[0] == 3 else ColourOrder.RGB
 
 
-def _without_training(
+def without_training(
     description: Description, state: Message, item_shape: Sequence[int]
 ) -> list[tuple[Message, str]]:
     """Data layers become inputs, and whatever needs labels gives its predictions or goes."""
@@ -154,7 +154,7 @@ def deploy(
 ) -> Deployed:
     description = Description.read(model)
     state = description.state(TEST, level, stages)
-    kept = _without_training(description, state, item_shape)
+    kept = without_training(description, state, item_shape)
     param = caffe_pb2.NetParameter(layer=[layer for layer, _ in kept])
     with device.using(_core.cpu_backend()):
         net = Net._described((Description(param, Block(str(model))), state), 0)
