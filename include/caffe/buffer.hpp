@@ -52,8 +52,8 @@ class Buffer {
   // Brings the contents to where a backend computes, and returns their fixed address there.
   void* acquire(const std::shared_ptr<Backend>& backend, bool writes);
 
-  // Shows a borrower what a run has written.
-  void refresh_loan();
+  // After a run: shows a borrower what it has written, and outdates what was read meanwhile.
+  void finish_writing();
 
  private:
   void* host(bool writes);

@@ -134,12 +134,16 @@ struct SumChannelParts {
 
 #ifndef CAFFE_DEVICE_CODE
 
+inline Index largest_divisor(Index number, Index most) {
+  while (number % most != 0) --most;
+  return most;
+}
+
 // Calls functor.at<L>(item, pixel, channel) over a tensor.
 template <class F>
 void map_pixels(Recorder& recorder, Index items, Port::Geometry geometry,
                 const Tensor<float>& written, const F& functor) {
-  Index width = 64;
-  while (geometry.pixels % width != 0) --width;
+  const Index width = largest_divisor(geometry.pixels, 64);
   recorder.map_channels({items, geometry.pixels / width, width, geometry.channels}, written,
                         AtPixel<F>{width, functor});
 }

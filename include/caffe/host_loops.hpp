@@ -1,6 +1,7 @@
 // The CPU side of the loops in device/loops.hpp, compiled once for each instruction set.
 #pragma once
 
+#include "caffe/contiguous.hpp"
 #include "caffe/device/loops.hpp"
 #include "caffe/host_crew.hpp"
 
@@ -35,7 +36,7 @@ CAFFE_INLINE void loop(const Map<F>& map, Index begin, Index end) {
 
 // A unit is one row of pixels.
 template <int L, class F>
-CAFFE_INLINE void loop(const ChannelMap<F>& map, Index begin, Index end) {
+CAFFE_INLINE void loop_rows(const ChannelMap<F>& map, Index begin, Index end) {
   const Sites& sites = map.sites;
   for (Index row = begin; row < end; ++row) {
     const Index item = quotient(row, sites.height), y = row - item * sites.height;
@@ -44,6 +45,12 @@ CAFFE_INLINE void loop(const ChannelMap<F>& map, Index begin, Index end) {
                    [&]<int Width>(Index c) { map.functor.template at<Width>(item, y, x, c); });
     }
   }
+}
+
+template <int L, class F>
+CAFFE_INLINE void loop(const ChannelMap<F>& map, Index begin, Index end) {
+  has_contiguous_channels(map) ? loop_rows<L>(known_contiguous(map), begin, end)
+                               : loop_rows<4>(map, begin, end);
 }
 
 // The functor is copied so that the compiler knows that stores cannot change it.

@@ -45,6 +45,10 @@ class Recorder {
     return static_cast<T*>(placeholder(buffer));
   }
 
+  // Marks a buffer that rarely changes between runs, unless they write it themselves.
+  const BufferPtr& steady(const BufferPtr& buffer) { return steady_.insert(buffer.get()), buffer; }
+  const std::unordered_set<const Buffer*>& steady_buffers() const { return steady_; }
+
   // Uninitialised memory that lives from its first use to its last.
   template <class T = float>
   T* scratch(Index count) {
@@ -55,7 +59,7 @@ class Recorder {
   const T* constant(const std::vector<T>& values) {
     const BufferPtr buffer = make_buffer<T>(Index(values.size()));
     std::copy(values.begin(), values.end(), buffer->write<T>());
-    return use<T>(buffer);
+    return use<T>(steady(buffer));
   }
 
   // Returns what an earlier call with the same key made, if there was one.
@@ -149,6 +153,7 @@ class Recorder {
   std::unordered_map<std::string, const float*> made_;
   bool fresh_gradients_ = false;
   std::unordered_set<const float*> started_gradients_, unwritten_gradients_;
+  std::unordered_set<const Buffer*> steady_;
   std::vector<Step> steps_;
 };
 

@@ -38,28 +38,23 @@ constexpr int field_count() {
 }
 
 template <class T>
-void visit(FieldVisitor& visitor, const T& value);
-
-template <class... T>
-void visit_each(FieldVisitor& visitor, const T&... values) {
-  (visit(visitor, values), ...);
-}
-
+constexpr bool kIsArray = false;
 template <class T, int N>
-void visit_members(FieldVisitor& visitor, const Array<T, N>& array) {
-  visitor.open(nullptr);
-  for (const T& item : array.items) visit(visitor, item);
-  visitor.close();
-}
+constexpr bool kIsArray<Array<T, N>> = true;
 
-template <class T>
-void visit_members(FieldVisitor& visitor, const T& value) {
-  constexpr int count = field_count<T>();
+// Calls visit(member) for each member of an aggregate, or each item of an Array.
+template <class T, class Visit>
+CAFFE_INLINE void each_member(T& value, Visit visit) {
+  using Plain = std::remove_const_t<T>;
+  if constexpr (kIsArray<Plain>) {
+    for (auto& item : value.items) visit(item);
+  }
+  constexpr int count = kIsArray<Plain> ? 0 : field_count<Plain>();
   static_assert(count <= 10, "group some of the functor's fields in a struct");
-#define CAFFE_MEMBERS(n, ...)          \
-  if constexpr (count == n) {          \
-    const auto& [__VA_ARGS__] = value; \
-    visit_each(visitor, __VA_ARGS__);  \
+#define CAFFE_MEMBERS(n, ...)                                      \
+  if constexpr (count == n) {                                      \
+    auto& [__VA_ARGS__] = value;                                   \
+    [&](auto&... members) { (visit(members), ...); }(__VA_ARGS__); \
   }
   CAFFE_MEMBERS(1, a)
   CAFFE_MEMBERS(2, a, b)
@@ -90,7 +85,9 @@ void visit(FieldVisitor& visitor, const T& value) {
     } else {
       visitor.open(nullptr);
     }
-    visit_members(visitor, value);
+    if (kIsArray<T>) visitor.open(nullptr);  // its braces are double
+    each_member(value, [&](const auto& member) { visit(visitor, member); });
+    if (kIsArray<T>) visitor.close();
     visitor.close();
   }
 }

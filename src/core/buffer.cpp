@@ -88,8 +88,9 @@ void* Buffer::acquire(const BackendPtr& backend, bool writes) {
   return device_.get();
 }
 
-void Buffer::refresh_loan() {
+void Buffer::finish_writing() {
   const std::lock_guard lock(mutex_);
+  ++version_;
   if (lent_) update_host();
 }
 

@@ -2,7 +2,6 @@
 #include "cpu/convolution.hpp"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "cpu/kernels.hpp"
@@ -34,71 +33,6 @@ Panels panels_for(Algebra algebra, Index rows, Index channels) {
   const Index lanes = kernels().lanes, vectors = ceil_div(floats_in(algebra, channels), lanes);
   return {rows, vectors * lanes,
           ceil_div(vectors, ceil_div(vectors, kernels().most_vectors)) * lanes};
-}
-
-// The positions along one axis, by the taps that connect them.
-using AxisClasses = std::map<std::vector<Index>, std::vector<Index>>;
-
-AxisClasses classify(const Window& window, int axis) {
-  AxisClasses classes;
-  for (Index position = 0; position < window.target_size(axis); ++position) {
-    Coordinates target{}, tap{};
-    target[axis] = position;
-    std::vector<Index> taps;
-    const Range range = window.axes[axis].taps_of(position, window.transposed);
-    for (Index i = 0; i < range.count; ++i) {
-      tap[axis] = range.first + i * range.step;
-      if (window.connects(window.origin(target), window.shift(tap), axis))
-        taps.push_back(tap[axis]);
-    }
-    classes[taps].push_back(position);
-  }
-  return classes;
-}
-
-template <class Visit>
-void each_combination(const std::vector<Index>& planes, const std::vector<Index>& rows,
-                      const std::vector<Index>& columns, Visit visit) {
-  for (const Index z : planes) {
-    for (const Index y : rows) {
-      for (const Index x : columns) visit(Coordinates{z, y, x});
-    }
-  }
-}
-
-struct Tables {
-  std::vector<PixelClass> classes;
-  std::vector<Target> targets;
-  std::vector<Term> terms;
-};
-
-Tables tabulate(const Window& window, Index channels, Index channel_stride, Index pixel_stride) {
-  Tables tables;
-  const AxisClasses planes = classify(window, 0), rows = classify(window, 1),
-                    columns = classify(window, 2);
-  for (const auto& [z_taps, zs] : planes) {
-    for (const auto& [y_taps, ys] : rows) {
-      for (const auto& [x_taps, xs] : columns) {
-        const Index first_target = std::ssize(tables.targets),
-                    first_term = std::ssize(tables.terms);
-        each_combination(zs, ys, xs, [&](Coordinates at) {
-          const Index pixel =
-              (at[0] * window.target_size(1) + at[1]) * window.target_size(2) + at[2];
-          tables.targets.push_back({window.origin(at).pixel * pixel_stride, pixel});
-        });
-        each_combination(z_taps, y_taps, x_taps, [&](Coordinates tap) {
-          const Index offset = window.shift(tap).pixel * pixel_stride;
-          for (Index c = 0; c < channels; ++c) {
-            tables.terms.push_back(
-                {offset + c * channel_stride, window.tap_index(tap) * channels + c});
-          }
-        });
-        tables.classes.push_back({first_target, std::ssize(tables.targets) - first_target,
-                                  first_term, std::ssize(tables.terms) - first_term});
-      }
-    }
-  }
-  return tables;
 }
 
 // Roughly the cycles of one of a convolution's three products.
@@ -136,7 +70,7 @@ void record_correlation(Recorder& recorder, const Correlation& product, int thre
   });
 
   // Reals are read where they lie. Quaternions are mixed into a channels-last copy.
-  const Tables tables =
+  const WindowTables tables =
       algebra == Algebra::kReal
           ? tabulate(window, channels, product.source.channel_stride, product.source.pixel_stride)
           : tabulate(window, channels, 8, 8 * channels);

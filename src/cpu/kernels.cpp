@@ -1,4 +1,5 @@
 // Built once for each instruction set, with CAFFE_KERNELS naming the result.
+#include "caffe/contiguous.hpp"
 #include "cpu/tile.hpp"
 
 namespace caffe::cpu {
@@ -17,6 +18,39 @@ CAFFE_INLINE Range channels_of(const Panels& panels, Index panel, Index channels
 
 CAFFE_INLINE void zero(float* to, Index count) { __builtin_memset(to, 0, count * sizeof(float)); }
 
+// Whole vectors of plain real weights, by transposing squares.
+CAFFE_INLINE void pack_real_rows(const PackWeightsJob& job, Index group, Range sources,
+                                 Range targets, float* panel, Index width) {
+  const Convolution& shape = job.shape;
+  const Index taps = shape.window.taps(), length = shape.filter.output_stride;
+  const float* const blob = job.weights + group * shape.outputs * length;
+  Array<Vector, kLanes> square;
+  for (Index t = 0; t < targets.count; t += kLanes) {
+    if (!shape.window.transposed) {
+      Index source = sources.first, tap = 0;
+      for (Index k = sources.first * taps; k < (sources.first + sources.count) * taps;
+           k += kLanes) {
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = Vector::load(blob + (targets.first + t + i) * length + k);
+        transpose(square);
+        for (int i = 0; i < kLanes; ++i) {
+          square[i].store(panel + (tap * shape.inputs + source) * width + t);
+          if (++tap == taps) tap = 0, ++source;
+        }
+      }
+      continue;
+    }
+    for (Index source = sources.first; source < sources.first + sources.count; ++source) {
+      const float* const from = blob + source * length + (targets.first + t) * taps;
+      for (Index tap = 0; tap < taps; ++tap) {
+        float* const to = panel + (tap * shape.outputs + source) * width + t;
+        if (taps == 1) Vector::load(from).store(to);
+        for (int i = 0; taps > 1 && i < kLanes; ++i) to[i] = from[i * taps + tap];
+      }
+    }
+  }
+}
+
 template <int Element>
 CAFFE_INLINE void run(const PackWeightsJob& job, Index unit) {
   const Convolution& shape = job.shape;
@@ -29,6 +63,9 @@ CAFFE_INLINE void run(const PackWeightsJob& job, Index unit) {
   const Range targets = channels_of<Element>(job.panels, panel, shape.target_channels());
   const Index count = Element == 1 ? targets.count : targets.count / 4;
   float* const first = job.packed + group * job.panels.size() + job.panels.start(panel);
+  if (Element == 1 && shape.has_real_rows() && (end - begin) % kLanes == 0 && count % kLanes == 0) {
+    return pack_real_rows(job, group, {begin, end - begin, 1}, targets, first, width);
+  }
   for (Index tap = 0; tap < shape.window.taps(); ++tap) {
     const auto row = [&](Index source) { return first + (tap * sources + source) * width; };
     const auto pack = [&](Index source, Index i) {
@@ -73,6 +110,15 @@ CAFFE_INLINE void pack_pixels(Input from, Index item, Index pixel, Index pixels,
   }
 }
 
+CAFFE_INLINE void prefetch(const Output& to, Index item, Index pixel, Range channels) {
+  const auto fetch = [&](const auto& tensor) {
+    if (tensor.channel_stride != 1) return;
+    const float* const first = tensor.data + tensor.offset(item, pixel, channels.first);
+    for (Index c = 0; c < channels.count; c += 16) __builtin_prefetch(first + c);
+  };
+  fetch(to.tensor), fetch(to.addend), fetch(to.gating_outputs);
+}
+
 template <int Element>
 CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
   const Convolution& shape = job.product.shape;
@@ -94,6 +140,9 @@ CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
     }
     first_source = mixed;
   }
+
+  const Output output = job.product.target.group(group, shape.target_channels());
+  const bool is_contiguous = has_contiguous_channels(output);
 
   // Shares are equal runs of the rows of all panels.
   const Index all_rows = job.panels.count() * items * shape.window.targets();
@@ -121,14 +170,22 @@ CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
           row_pixels[r] = targets[target].pixel;
           if (r + 1 < left && ++target == c->targets) target = 0, ++item;
         }
-        multiply<Element>(tile, width);
         const int rows = lesser(left, kTileRows);
-        each_pack<kLanes>(channels.count, [&]<int L>(Index channel) {
-          for (int r = 0; r < rows; ++r) {
-            job.product.finish(group, row_items[r], row_pixels[r], channels.first + channel,
-                               load_sums<Element, L>(sums + r * width, channel));
-          }
-        });
+        // The results' memory arrives while they are being worked out.
+        for (int r = 0; r < rows; ++r) prefetch(output, row_items[r], row_pixels[r], channels);
+        rows <= kShortTileRows ? multiply<Element, kShortTileRows>(tile, width)
+                               : multiply<Element, kTileRows>(tile, width);
+        const auto finish = [&](const Output& to) {
+          each_pack<kLanes>(channels.count, [&]<int L>(Index channel) {
+            for (int r = 0; r < rows; ++r) {
+              const Index c = channels.first + channel;
+              to.store(row_items[r], row_pixels[r], c,
+                       job.product.affine.apply(load_sums<Element, L>(sums + r * width, channel),
+                                                group, to.tensor.channels, c));
+            }
+          });
+        };
+        is_contiguous ? finish(known_contiguous(output)) : finish(output);
       }
     }
   }
@@ -223,7 +280,7 @@ CAFFE_INLINE void run(const WeightGradientJob& job, Index unit) {
             tile.rows[r] = inputs + job.row_offsets[first_row + lesser(row + r, rows - 1)];
           }
           tile.sums = panel_totals + row * width;
-          multiply<Element>(tile, width);
+          multiply<Element, kTileRows>(tile, width);
         }
       }
       if (first_item + items < end) continue;

@@ -2,11 +2,11 @@
 //
 // In the 8-multiplication form a quaternion product is a lane-wise product of 8 floats, so one
 // kernel serves both algebras: it multiplies elements of 1 or 8 floats. A tile is kTileRows rows
-// by one panel of columns. It reaches its operands through a table of offsets, which takes care
-// of stride, dilation, padding and layout without multiplying by any padding.
+// by one panel of columns. It reaches its operands through a table of offsets.
 #pragma once
 
 #include "caffe/device/convolution.hpp"
+#include "ops/window_tables.hpp"
 
 namespace caffe::cpu {
 
@@ -33,20 +33,6 @@ struct Panels {
   }
   CAFFE_INLINE Index start(Index panel) const { return panel * panel_floats * rows; }
   CAFFE_INLINE Index size() const { return rows * floats; }
-};
-
-// One product of a sum: an offset from each of the tile's rows, and a row of the panel.
-struct Term {
-  Index offset, row;
-};
-
-struct Target {
-  Index offset, pixel;
-};
-
-// Target pixels that are connected through the same taps.
-struct PixelClass {
-  Index first_target, targets, first_term, terms;
 };
 
 // A unit is a group, a panel and a block of source channels.

@@ -20,6 +20,7 @@ constexpr int kLanes = 4, kMostVectors = 2;
 #endif
 
 using Vector = Pack<kLanes>;
+constexpr int kShortTileRows = 2;  // for the last rows, or the only ones
 constexpr int kTileFloats = kLanes * kMostVectors;
 
 // An element repeated along a row of columns: the part that meets the row's vector-th vector.
@@ -41,13 +42,13 @@ struct Tile {
   bool accumulate;
 };
 
-template <int Element, int Vectors>
+template <int Element, int Rows, int Vectors>
 __attribute__((noinline)) void multiply(const Tile& tile) {
   constexpr int kWidth = Vectors * kLanes;
-  Vector sums[kTileRows][Vectors];
-  const float* rows[kTileRows];
+  Vector sums[Rows][Vectors];
+  const float* rows[Rows];
   CAFFE_UNROLL
-  for (int r = 0; r < kTileRows; ++r) {
+  for (int r = 0; r < Rows; ++r) {
     rows[r] = tile.rows[r];
     CAFFE_UNROLL
     for (int v = 0; v < Vectors; ++v) {
@@ -61,7 +62,7 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
       columns[v] = Vector::load(tile.panel + term->row * kWidth + v * kLanes);
     }
     CAFFE_UNROLL
-    for (int r = 0; r < kTileRows; ++r) {
+    for (int r = 0; r < Rows; ++r) {
       CAFFE_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         sums[r][v] = sums[r][v] + repeated<Element>(rows[r] + term->offset, v) * columns[v];
@@ -70,18 +71,18 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
   }
   float* const to = tile.sums;
   CAFFE_UNROLL
-  for (int r = 0; r < kTileRows; ++r) {
+  for (int r = 0; r < Rows; ++r) {
     CAFFE_UNROLL
     for (int v = 0; v < Vectors; ++v) sums[r][v].store(to + r * kWidth + v * kLanes);
   }
 }
 
-template <int Element, int Vectors = kMostVectors>
+template <int Element, int Rows, int Vectors = kMostVectors>
 CAFFE_INLINE void multiply(const Tile& tile, Index width) {
   if constexpr (Vectors > 1) {
-    if (width < Vectors * kLanes) return multiply<Element, Vectors - 1>(tile, width);
+    if (width < Vectors * kLanes) return multiply<Element, Rows, Vectors - 1>(tile, width);
   }
-  multiply<Element, Vectors>(tile);
+  multiply<Element, Rows, Vectors>(tile);
 }
 
 // In memory, each quaternion's plain quad is followed by its quad of sums.

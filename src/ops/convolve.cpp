@@ -55,6 +55,43 @@ struct FoldWeightGradient {
   }
 };
 
+// The same for real weights whose blob has a row for each output, by transposing squares.
+struct FoldRows {
+  CAFFE_KERNEL;
+  static constexpr int kOutputs = 16;  // in a call, to use whole cache lines
+  PartialSums layout;
+  Index outputs;
+  const int* rows;  // of the partial sums, for each element of a blob's row
+  const float* partials;
+  Tensor<float> gradient;
+  bool overwrite;
+
+  template <int L>
+  CAFFE_INLINE void at(Index group, Index block, Index, Index k) const {
+    if constexpr (L > 4) {
+      if (kOutputs * (block + 1) > outputs)
+        return each_pack<4>(L, [&]<int>(Index i) { at<4>(group, block, 0, k + i); });
+    }
+    for (Index first = kOutputs * block; first < lesser(kOutputs * (block + 1), outputs);
+         first += L) {
+      Array<Pack<L>, L> square{};
+      for (Index part = 0; part < layout.parts; ++part) {
+        CAFFE_UNROLL
+        for (int i = 0; i < L; ++i)
+          square[i] =
+              square[i] + Pack<L>::load(partials + layout.offset(part, group, rows[k + i], first));
+      }
+      transpose(square);
+      CAFFE_UNROLL
+      for (int i = 0; i < L; ++i) {
+        if (first + i >= outputs) continue;
+        gradient.store(group, first + i, k,
+                       overwrite ? square[i] : square[i] + gradient.load<L>(group, first + i, k));
+      }
+    }
+  }
+};
+
 struct FoldBiasGradient {
   CAFFE_KERNEL;
   PartialSums layout;
@@ -95,9 +132,23 @@ void record_weight_gradient(Recorder& recorder, const WeightGradient& product, f
   const Convolution& shape = product.shape;
   const auto [layout, partials] = recorder.backend()->weight_gradient(recorder, product);
   const Index outputs = shape.groups * shape.outputs / (shape.filter.quaternion ? 4 : 1);
-  recorder.map(Extent{outputs, ceil_div(shape.filter.channels, 4), shape.window.taps()},
-               FoldWeightGradient{shape, layout, partials, recorder.accumulator(weights)},
-               ceil_div(layout.parts, 4), 8 * layout.parts);
+  const Accumulator gradient = recorder.accumulator(weights);
+  // With many parts, a GPU needs its teams to share them out.
+  if (shape.has_real_rows() && (layout.parts <= 4 || !recorder.backend()->is_gpu())) {
+    const Index taps = shape.window.taps(), length = shape.inputs * taps;
+    std::vector<int> rows(round_up(length, 4));
+    for (Index k = 0; k < length; ++k) rows[k] = int(k % taps * shape.inputs + k / taps);
+    const Tensor<float> blob{gradient.data, length, shape.outputs * length, 1, length};
+    recorder.map_channels({shape.groups, ceil_div(shape.outputs, FoldRows::kOutputs), 1, length},
+                          blob,
+                          FoldRows{layout, shape.outputs, recorder.constant(rows), partials, blob,
+                                   gradient.overwrite},
+                          4 * layout.parts);
+  } else {
+    recorder.map(Extent{outputs, ceil_div(shape.filter.channels, 4), shape.window.taps()},
+                 FoldWeightGradient{shape, layout, partials, gradient}, ceil_div(layout.parts, 4),
+                 8 * layout.parts);
+  }
   if (!bias) return;
   recorder.map(Extent{1, shape.groups, shape.outputs},
                FoldBiasGradient{layout, shape.outputs, partials, recorder.accumulator(bias)},
@@ -127,10 +178,13 @@ OperatorTraits Convolve::operator_traits() const {
 }
 
 void Convolve::forward(Recorder& recorder, const Ports& ports) const {
+  forward(recorder, ports, {ports.param.size() > 1 ? ports.param[1].data : nullptr});
+}
+
+void Convolve::forward(Recorder& recorder, const Ports& ports, ChannelAffine affine) const {
   if (shape.items == 0) return;
-  const float* const bias = ports.param.size() > 1 ? ports.param[1].data : nullptr;
   for (size_t i = 0; i < ports.bottom.size(); ++i) {
-    correlate(recorder, {shape, ports.bottom[i].read_data(input()), ports.param[0].data, bias,
+    correlate(recorder, {shape, ports.bottom[i].read_data(input()), ports.param[0].data, affine,
                          ports.top[i].write_data(output())});
   }
 }
@@ -144,7 +198,7 @@ void Convolve::backward(Recorder& recorder, const Ports& ports) const {
     const Port& bottom = ports.bottom[i];
     const Input data = bottom.read_data(input()), gradient = ports.top[i].read_diff(output());
     if (bottom.wants_gradient) {
-      correlate(recorder, {reversed, gradient, weights.data, nullptr, bottom.write_diff(input())});
+      correlate(recorder, {reversed, gradient, weights.data, {}, bottom.write_diff(input())});
     }
 
     float* bias =

@@ -1,5 +1,6 @@
 #include "caffe/channelwise.hpp"
 #include "caffe/device/convolution.hpp"
+#include "ops/window_tables.hpp"
 
 namespace caffe {
 
@@ -13,31 +14,40 @@ struct TapsFirst {
   }
 };
 
+// Some targets of one class, which share the loads of the weights. The last may repeat.
+struct DepthwiseTile {
+  static constexpr int kTargets = 4;
+  Array<Target, kTargets> targets;
+  Int64 first_term, end_term;
+};
+
 struct DepthwiseCorrelation {
   CAFFE_KERNEL;
-  Window window;
+  Index row_tiles;
+  const DepthwiseTile* tiles;
+  const Term* terms;
   Input source, weights;
-  const float* bias;
+  ChannelAffine affine;
   Output target;
 
   template <int L>
-  CAFFE_INLINE void at(Index item, Index row, Index x, Index c) const {
-    const Index z = quotient(row, window.target_size(1)) * (window.target_size(0) > 1);
-    const Window::Part origin = window.origin({z, row - z * window.target_size(1), x});
-    Pack<L> total = bias ? per_channel(bias, source.channels).load<L>(0, 0, c) : Pack<L>{};
-    Coordinates tap{};
-    Index index = 0;
-    for (tap[0] = 0; tap[0] < window.axes[0].kernel; ++tap[0]) {
-      for (tap[1] = 0; tap[1] < window.axes[1].kernel; ++tap[1]) {
-        for (tap[2] = 0; tap[2] < window.axes[2].kernel; ++tap[2], ++index) {
-          const Window::Part shift = window.shift(tap);
-          if (!window.connects(origin, shift)) continue;
-          total = total + source.load<L>(item, origin.pixel + shift.pixel, c) *
-                              weights.load<L>(0, index, c);
-        }
+  CAFFE_INLINE void at(Index item, Index row, Index column, Index c) const {
+    const DepthwiseTile& tile = tiles[row * row_tiles + column];
+    Array<Pack<L>, DepthwiseTile::kTargets> totals{};
+    for (Index t = Index(tile.first_term); t < tile.end_term; ++t) {
+      const Pack<L> weight = weights.load<L>(0, Index(terms[t].row), c);
+      const Index offset = source.offset(item, 0, c) + Index(terms[t].offset);
+      CAFFE_UNROLL
+      for (int i = 0; i < DepthwiseTile::kTargets; ++i) {
+        totals[i] =
+            totals[i] + weight * source.load_at<L>(offset + Index(tile.targets[i].offset), c);
       }
     }
-    target.store(item, row * window.target_size(2) + x, c, total);
+    CAFFE_UNROLL
+    for (int i = 0; i < DepthwiseTile::kTargets; ++i) {
+      target.store(item, Index(tile.targets[i].pixel), c,
+                   affine.apply(totals[i], 0, source.channels, c));
+    }
   }
 };
 
@@ -49,22 +59,31 @@ struct DepthwiseProducts {
 
   template <int L>
   CAFFE_INLINE Pack<L> at(Index tap, Index item, Index row, Index c) const {
-    const Index width = window.target_size(2), z = quotient(row, window.target_size(1));
+    const Axis& columns = window.axes[2];
+    const Index z = window.target_size(0) == 1 ? 0 : quotient(row, window.target_size(1));
     const Window::Part shift = window.shift(window.tap_at(tap));
-    Pack<L> total{};
-    for (Index x = 0; x < width; ++x) {
-      const Window::Part origin = window.origin({z, row - z * window.target_size(1), x});
-      if (!window.connects(origin, shift)) continue;
-      total = total + input.load<L>(item, origin.pixel + shift.pixel, c) *
-                          gradient.load<L>(item, row * width + x, c);
+    const Window::Part origin = window.origin({z, row - z * window.target_size(1), 0});
+    if (!window.connects(origin, shift, 0) || !window.connects(origin, shift, 1)) return Pack<L>{};
+    const Index left = origin.at[2] + shift.at[2];
+    const Index end =
+        lesser(columns.output,
+               quotient(greater(columns.input - left + columns.stride - 1, 0), columns.stride));
+    Pack<L> even{}, odd{};
+    for (Index x = quotient(greater(-left, 0) + columns.stride - 1, columns.stride); x < end; ++x) {
+      const Pack<L> sum =
+          odd + input.load<L>(item, origin.pixel + shift.pixel + x * columns.stride, c) *
+                    gradient.load<L>(item, row * columns.output + x, c);
+      odd = even, even = sum;  // two chains of additions, which can overlap
     }
-    return total;
+    return even + odd;
   }
 };
 
 }  // namespace caffe
 
 #ifndef CAFFE_DEVICE_CODE
+
+#include <algorithm>
 
 #include "ops/depthwise.hpp"
 
@@ -75,15 +94,29 @@ void correlate_depthwise(Recorder& recorder, const Correlation& product) {
   const Index channels = product.shape.groups, taps = window.taps();
   float* const weights = recorder.scratch(taps * channels);
   recorder.map(Extent{1, taps, channels}, TapsFirst{channels, taps, product.weights, weights});
-  const Index width = window.target_size(2);
-  recorder.map_channels({product.shape.items, window.targets() / width, width, channels},
-                        product.target.tensor,
-                        DepthwiseCorrelation{window,
+  const WindowTables tables = tabulate(window, 1, 0, product.source.pixel_stride);
+  std::vector<DepthwiseTile> tiles;
+  for (const PixelClass& c : tables.classes) {
+    for (Index first = 0; first < c.targets; first += DepthwiseTile::kTargets) {
+      DepthwiseTile& tile =
+          tiles.emplace_back(DepthwiseTile{{}, c.first_term, c.first_term + c.terms});
+      for (int i = 0; i < DepthwiseTile::kTargets; ++i) {
+        tile.targets[i] = tables.targets[c.first_target + lesser(first + i, c.targets - 1)];
+      }
+    }
+  }
+  // In the image's order, so that neighbours find their sources in the cache.
+  std::ranges::sort(tiles, {}, [](const DepthwiseTile& tile) { return tile.targets[0].pixel; });
+  const Index count = std::ssize(tiles), row = largest_divisor(count, 16);
+  recorder.map_channels({product.shape.items, count / row, row, channels}, product.target.tensor,
+                        DepthwiseCorrelation{row,
+                                             recorder.constant(tiles),
+                                             recorder.constant(tables.terms),
                                              product.source,
                                              {weights, channels, 0, 1, channels},
-                                             product.bias,
+                                             product.affine,
                                              product.target},
-                        taps);
+                        taps * DepthwiseTile::kTargets);
 }
 
 void depthwise_weight_gradient(Recorder& recorder, const WeightGradient& product, float* gradient) {

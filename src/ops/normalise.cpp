@@ -68,18 +68,6 @@ struct NormaliseGradient {
   }
 };
 
-struct ScaleFilters {
-  CAFFE_KERNEL;
-  Index length;
-  Table table;
-  const float* from;
-  float* to;
-
-  CAFFE_INLINE void operator()(Index, Index c, Index i) const {
-    to[c * length + i] = from[c * length + i] * table.values[kFactor * table.channels + c];
-  }
-};
-
 struct NormaliseBias {
   CAFFE_KERNEL;
   Table table;
@@ -118,18 +106,14 @@ class NormalisedConvolution final : public Operator {
   OperatorTraits operator_traits() const override { return convolution_.operator_traits(); }
 
   void forward(Recorder& recorder, const Ports& ports) const override {
-    const Index channels = settings_.channels, count = ports.param[0].count();
+    const Index channels = settings_.channels;
     const BatchStatistics statistics =
         statistics_of(settings_, ports, params_, recorder.scratch(settings_.table_floats()));
     statistics.recall(recorder);
-    float *const weights = recorder.scratch(count), *const bias = recorder.scratch(channels);
-    recorder.map(Extent{1, channels, count / channels},
-                 ScaleFilters{count / channels, statistics.table(), ports.param[0].data, weights});
+    float* const bias = recorder.scratch(channels);
     recorder.map(channels, NormaliseBias{statistics.table(),
                                          params_ > 1 ? ports.param[1].data : nullptr, bias});
-    Ports folded = ports;
-    folded.param = {{ports.param[0].shape, weights, nullptr}, {{channels}, bias, nullptr}};
-    convolution_.forward(recorder, folded);
+    convolution_.forward(recorder, ports, {bias, statistics.table().values + kFactor * channels});
   }
 
  private:

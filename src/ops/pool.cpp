@@ -1,5 +1,4 @@
-#include "caffe/device/random.hpp"
-#include "caffe/device/tensor.hpp"
+#include "caffe/channelwise.hpp"
 #include "caffe/device/window.hpp"
 
 namespace caffe {
@@ -68,6 +67,27 @@ struct AveragePool {
     window.each_input(
         y, x, [&](Index i, Index j) { total = total + from.load<L>(n, window.input(i, j), c); });
     to.store(n, window.output(y, x), c, total * (row_weights.at(y) * column_weights.at(x)));
+  }
+};
+
+struct StoreMean {
+  CAFFE_KERNEL;
+  Index channels;
+  float weight;
+  float* means;
+  CAFFE_INLINE void operator()(Index item, Index c, float total) const {
+    means[item * channels + c] = total * weight;
+  }
+};
+
+// Each item is a sum of its own.
+struct PixelsOfItem {
+  CAFFE_KERNEL;
+  Input from;
+
+  template <int L>
+  CAFFE_INLINE Pack<L> at(Index item, Index, Index pixel, Index c) const {
+    return from.load<L>(item, pixel, c);
   }
 };
 
@@ -189,6 +209,17 @@ Tensor<float> winners(const Ports& ports) {
 }
 
 void record_average(Recorder& recorder, Sites sites, AveragePool pool) {
+  // A large image with one window is worth sharing out.
+  const Index pixels = pool.window.rows.input * pool.window.columns.input;
+  const auto is_whole = [](const Axis& axis) { return axis.kernel == axis.input && axis.pad == 0; };
+  if (is_whole(pool.window.rows) && is_whole(pool.window.columns) && pixels > 256) {
+    float* const means = recorder.scratch(sites.items * sites.channels);
+    sum_channels(recorder, 1, {sites.channels, pixels}, sites.items, PixelsOfItem{pool.from},
+                 StoreMean{sites.channels, 1 / float(pixels), means});
+    return map_pixels(
+        recorder, sites.items, {sites.channels, 1}, pool.to.tensor,
+        Affine{{means, sites.channels, sites.channels, 1, 0}, nullptr, nullptr, nullptr, pool.to});
+  }
   // A box filter can treat a channels-last row as one wide pixel, which fills a CPU's vectors.
   Axis& columns = pool.window.columns;
   Tensor<float>& to = pool.to.tensor;

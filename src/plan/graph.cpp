@@ -49,8 +49,8 @@ Ports Graph::ports(Recorder& recorder, const Node& node, bool backward) const {
   if (node.gradient_addend >= 0)
     result.bottom[0].diff_addend = addend(values[node.gradient_addend].diff);
   for (const Parameter& param : node.params) {
-    result.param.push_back(
-        {param.shape, recorder.use(param.data), recorder.use(param.diff), param.learns});
+    result.param.push_back({param.shape, recorder.use(recorder.steady(param.data)),
+                            recorder.use(param.diff), param.learns});
   }
   return result;
 }

@@ -17,18 +17,6 @@ Checkpoint::Checkpoint(std::vector<BufferPtr> buffers, const BackendPtr& backend
   copy_.emplace(recorder);
 }
 
-UInt64 Checkpoint::version() const {
-  UInt64 total = 0;
-  for (const BufferPtr& buffer : buffers_) total += buffer->version();
-  return total;
-}
-
-void Checkpoint::save() {
-  const UInt64 current = version();
-  if (current != saved_version_) copy_->run();
-  saved_version_ = current;
-}
-
 void Checkpoint::restore() const {
   for (size_t i = 0; i < buffers_.size(); ++i) {
     std::memcpy(buffers_[i]->write(), copies_[i]->read(), buffers_[i]->bytes());

@@ -14,15 +14,12 @@ class Checkpoint {
   Checkpoint(std::vector<BufferPtr> buffers, const BackendPtr& backend);
 
   // Does nothing if no buffer has changed since the last time.
-  void save();
+  void save() { copy_->run_if_outdated(); }
   void restore() const;
 
  private:
-  UInt64 version() const;
-
   std::vector<BufferPtr> buffers_, copies_;
   std::optional<Program> copy_;
-  UInt64 saved_version_ = 0;
 };
 
 class Journal {

@@ -24,8 +24,7 @@ void commute_average_pooling(Graph& graph);
 // A Scale after a BatchNorm becomes part of it.
 void fuse_scales(Graph& graph);
 
-// Where nothing runs backward, stored statistics rescale the weights of the convolution before
-// them.
+// Where nothing runs backward, stored statistics are applied by the convolution before them.
 void fold_normalisation(Graph& graph);
 
 // The kernel that produces the later of two summands adds the other.

@@ -8,7 +8,20 @@ namespace caffe {
 
 Program::Program(Recorder& recorder, const BufferSet& kept, bool optimise)
     : backend_(recorder.backend()) {
-  std::vector<Step> steps = prune_dead_steps(recorder.take_steps(), kept);
+  std::vector<Step> steps = prune_dead_steps(recorder.take_steps(), kept), early;
+  if (optimise) early = take_preparation(steps, recorder.steady_buffers());
+  if (!early.empty()) {
+    BufferSet results = kept;
+    for (const Step& step : steps) {
+      for (const Access& access : step.accesses) results.insert(access.buffer.get());
+    }
+    preparation_.reset(new Program(backend_));
+    preparation_->build(std::move(early), results, true);
+  }
+  build(std::move(steps), kept, optimise);
+}
+
+void Program::build(std::vector<Step> steps, const BufferSet& kept, bool optimise) {
   Arena arena;
   if (optimise) {
     waves_ = group_into_waves(std::move(steps));
@@ -16,21 +29,21 @@ Program::Program(Recorder& recorder, const BufferSet& kept, bool optimise)
   } else {
     for (Step& step : steps) waves_.push_back({std::move(step)});
   }
-  bytes_ = arena.bytes;
+  Index bytes = arena.bytes;
   for (const Wave& wave : waves_) {
     for (const Step& step : wave) {
       for (const Access& access : step.accesses) {
         if (arena.offsets.contains(access.buffer.get())) continue;
         const auto [entry, added] = writes_.emplace(access.buffer, false);
         entry->second |= access.writes;
-        bytes_ += added ? access.buffer->bytes() : 0;
+        bytes += added ? access.buffer->bytes() : 0;
       }
     }
   }
   try {
     bind(arena);
   } catch (const OutOfMemory& error) {
-    throw OutOfMemory(text(error.what(), ". This pass needs ", mebibytes(bytes_),
+    throw OutOfMemory(text(error.what(), ". This pass needs ", mebibytes(bytes),
                            " in all; try a smaller batch_size, with iter_size"));
   }
   executable_ = backend_->compile(waves_);
@@ -54,11 +67,19 @@ void Program::bind(const Arena& arena) {
 
 void Program::run(Index times) {
   if (times == 0) return;
+  if (preparation_) preparation_->run_if_outdated();
   for (const auto& [buffer, writes] : writes_) buffer->acquire(backend_, writes);
   executable_->launch(times);
   for (const auto& [buffer, writes] : writes_) {
-    if (writes) buffer->refresh_loan();
+    if (writes) buffer->finish_writing();
   }
+}
+
+void Program::run_if_outdated() {
+  UInt64 version = 0;
+  for (const auto& [buffer, writes] : writes_) version += writes ? 0 : buffer->version();
+  if (version != version_run_) run();
+  version_run_ = version;
 }
 
 std::vector<WaveTime> Program::profile() {

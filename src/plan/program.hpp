@@ -20,17 +20,20 @@ class Program {
   // May return before a GPU has finished.
   void run(Index times = 1);
 
+  // Does nothing if no buffer that it only reads has changed since this was last called.
+  void run_if_outdated();
+
   // Times each wave by repeating it, which leaves the buffers with meaningless values.
   std::vector<WaveTime> profile();
 
-  // All the memory that it touches.
-  Index bytes() const { return bytes_; }
-
  private:
+  explicit Program(BackendPtr backend) : backend_(std::move(backend)) {}
+  void build(std::vector<Step> steps, const BufferSet& kept, bool optimise);
   void bind(const Arena& arena);
 
-  Index bytes_ = 0;
   BackendPtr backend_;
+  std::unique_ptr<Program> preparation_;
+  UInt64 version_run_ = 0;
   std::unordered_map<BufferPtr, bool> writes_;  // for each buffer outside the arena
   std::shared_ptr<void> arena_;
   std::vector<Wave> waves_;

@@ -40,11 +40,6 @@ void fold_normalisation(Graph& graph) {
     const Normalise* const normalise = next ? next->as<Normalise>() : nullptr;
     if (!normalise || !normalise->settings.uses_stored || node.runs_backward || next->runs_backward)
       continue;
-    // Each output needs a row of weights to itself.
-    const Filter& filter = convolution->shape.filter;
-    if (filter.quaternion ||
-        filter.output_stride * normalise->settings.channels != node.params[0].shape.count())
-      continue;
     node.op = normalise->after(*convolution, int(node.params.size()));
     merge(node, *next);
   }

@@ -20,6 +20,30 @@ std::vector<Step> prune_dead_steps(std::vector<Step> steps, const BufferSet& kep
   return live;
 }
 
+std::vector<Step> take_preparation(std::vector<Step>& steps, const BufferSet& steady) {
+  std::unordered_map<const Buffer*, int> writers;
+  for (const Step& step : steps) {
+    for (const Access& access : step.accesses) writers[access.buffer.get()] += access.writes;
+  }
+  BufferSet prepared;
+  const auto is_steady = [&](const Access& access) {
+    const Buffer* const buffer = access.buffer.get();
+    if (access.writes) return buffer->hidden() && writers[buffer] == 1;
+    return prepared.contains(buffer) || (steady.contains(buffer) && writers[buffer] == 0);
+  };
+  std::vector<Step> taken, left;
+  for (Step& step : steps) {
+    const bool prepares = std::ranges::all_of(step.accesses, is_steady) &&
+                          !std::ranges::all_of(step.accesses, &Access::writes);
+    for (const Access& access : step.accesses) {
+      if (prepares && access.writes) prepared.insert(access.buffer.get());
+    }
+    (prepares ? taken : left).push_back(std::move(step));
+  }
+  steps = std::move(left);
+  return taken;
+}
+
 std::vector<Wave> group_into_waves(std::vector<Step> steps) {
   struct Earliest {
     Index read = 0, write = 0;

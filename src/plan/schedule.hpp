@@ -13,6 +13,9 @@ using BufferSet = std::unordered_set<const Buffer*>;
 // Drops the steps whose results reach neither a visible buffer nor a kept one.
 std::vector<Step> prune_dead_steps(std::vector<Step> steps, const BufferSet& kept);
 
+// Takes out the steps that depend only on steady buffers, such as packing weights for inference.
+std::vector<Step> take_preparation(std::vector<Step>& steps, const BufferSet& steady);
+
 // Puts each step in the earliest wave that its dependencies allow.
 std::vector<Wave> group_into_waves(std::vector<Step> steps);
 

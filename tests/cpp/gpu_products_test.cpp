@@ -134,9 +134,8 @@ BOOST_AUTO_TEST_CASE(forward_and_input_gradient) {
     const Index pairs = layout.columns * layout.channels, taps = shape.window.taps();
     for (Index i = 0; i < shape.groups * pairs * taps; ++i)
       pack(i / taps / pairs, i / taps % pairs, i % taps);
-    multiply(CorrelationProduct{{shape, source.readonly(), packed.data(), nullptr, {actual}},
-                                layout,
-                                c.draw(0, 1) ? 16 : 1});
+    multiply(CorrelationProduct{
+        {shape, source.readonly(), packed.data(), {}, {actual}}, layout, c.draw(0, 1) ? 16 : 1});
     check_close(actual, expected, shape.items);
   }
 }

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import caffe
@@ -81,17 +82,17 @@ def peak_bytes(create: Callable[[], Run]) -> int:
 def limits() -> tuple[float, float]:
     """The multiply-adds in a second of a large matrix product, and the bytes of a large copy."""
     torch.backends.cuda.matmul.allow_tf32 = True
-    side = 8192 if place() == "cuda" else 512
-    image, kernel = (
-        torch.ones(8, side, 16, 16, device=place()),
-        torch.ones(side, side, 1, 1, device=place()),
+    # NumPy's BLAS comes nearer to a CPU's peak than PyTorch's.
+    matrix = (
+        torch.ones(8192, 8192, device="cuda")
+        if place() == "cuda"
+        else np.ones((2048, 2048), np.float32)
     )
-    image = image.contiguous(memory_format=torch.channels_last)
     source, target = torch.ones(2, 1 << 26, device=place())
     product, copy = seconds_each(
-        repeated(lambda: torch.conv2d(image, kernel)), repeated(lambda: target.copy_(source))
+        repeated(lambda: matrix @ matrix), repeated(lambda: target.copy_(source))
     )
-    return image.numel() * side / product, 8 * source.numel() / copy
+    return len(matrix) ** 3 / product, 8 * source.numel() / copy
 
 
 def share_of_limit(net: caffe.Net, seconds: float, training: bool) -> str:

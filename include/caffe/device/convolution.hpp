@@ -59,6 +59,12 @@ struct Convolution {
     return filter.quaternion && inputs == filter.channels;
   }
 
+  // Whether the blob is a plain matrix of (outputs, inputs x taps).
+  CAFFE_INLINE bool has_real_rows() const {
+    return !filter.quaternion && inputs == filter.channels && filter.tap_stride == 1 &&
+           filter.channel_stride == window.taps() && filter.output_stride == inputs * window.taps();
+  }
+
   CAFFE_INLINE float real_weight(const float* weights, Index group, Index target, Index source,
                                  Index tap) const {
     return window.transposed ? filter.real(weights, group * outputs + source, target, tap)
@@ -74,19 +80,32 @@ struct Convolution {
   }
 };
 
+// What is done to a channel's sum. Either may be null, and a scale comes with a bias.
+struct ChannelAffine {
+  const float *bias = nullptr, *scale = nullptr;
+
+  template <int L>
+  CAFFE_INLINE Pack<L> apply(Pack<L> sum, Index group, Index channels, Index c) const {
+    const auto of = [&](const float* values) {
+      return Input{values + group * channels, channels, 0, 1, 0}.load<L>(0, 0, c);
+    };
+    return scale ? sum * of(scale) + of(bias) : bias ? sum + of(bias) : sum;
+  }
+};
+
 // target = bias + weights * source: the forward pass or the input gradient.
 struct Correlation {
   Convolution shape;
   Input source;
   const float* weights;
-  const float* bias;  // may be null
+  ChannelAffine affine;
   Output target;
 
   template <int L>
   CAFFE_INLINE void finish(Index group, Index item, Index pixel, Index channel, Pack<L> sum) const {
     const Index channels = shape.target_channels();
-    if (bias) sum = sum + Input{bias + group * channels, channels, 0, 1, 0}.load<L>(0, 0, channel);
-    target.group(group, channels).store(item, pixel, channel, sum);
+    target.group(group, channels)
+        .store(item, pixel, channel, affine.apply(sum, group, channels, channel));
   }
 };
 

@@ -195,6 +195,12 @@ CAFFE_INLINE Pack<L> maximum(Pack<L> a, Pack<L> b) {
 
 #ifdef CAFFE_DEVICE_CODE
 
+CAFFE_INLINE void transpose(Array<Quad, 4>& square) {
+  const Array<Quad, 4> old = square;
+  CAFFE_UNROLL
+  for (int i = 0; i < 16; ++i) square[i / 4].lanes[i % 4] = old[i % 4].lanes[i / 4];
+}
+
 CAFFE_INLINE Quad first_of_each_quad(const Array<Quad, 4>& p) {
   return {p[0].lanes[0], p[1].lanes[0], p[2].lanes[0], p[3].lanes[0]};
 }
@@ -208,6 +214,24 @@ CAFFE_INLINE float maximum(float a, float b) { return fmaxf(a, b); }
 CAFFE_INLINE float exp_of_negative(float x) { return __expf(x); }
 
 #else
+
+template <int L, int Half>
+constexpr int zipped_lane(int lane) {
+  return lane / 2 + Half * L / 2 + lane % 2 * L;
+}
+
+template <int L>
+CAFFE_INLINE void transpose(Array<Pack<L>, L>& square) {
+  CAFFE_UNROLL
+  for (int round = 1; round < L; round *= 2) {
+    const Array<Pack<L>, L> old = square;
+    CAFFE_UNROLL
+    for (int i = 0; i < L / 2; ++i) {
+      square[2 * i] = shuffle<zipped_lane<L, 0> >(old[i], old[i + L / 2]);
+      square[2 * i + 1] = shuffle<zipped_lane<L, 1> >(old[i], old[i + L / 2]);
+    }
+  }
+}
 
 constexpr int even_lane(int lane) { return 2 * lane; }
 constexpr int quad_of_lane(int lane) { return lane / 4; }

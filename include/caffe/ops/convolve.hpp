@@ -14,6 +14,7 @@ class Convolve : public Operator {
 
   OperatorTraits operator_traits() const override;
   void forward(Recorder& recorder, const Ports& ports) const override;
+  void forward(Recorder& recorder, const Ports& ports, ChannelAffine affine) const;
   void backward(Recorder& recorder, const Ports& ports) const override;
 
   Port::Geometry input() const {

@@ -14,7 +14,7 @@ class Normalise : public Operator {
   void forward(Recorder& recorder, const Ports& ports) const override;
   void backward(Recorder& recorder, const Ports& ports) const override;
 
-  // A convolution followed by this, as one convolution with rescaled weights. It takes the
+  // A convolution followed by this, as one convolution that scales its sums. It takes the
   // parameters of both, needs stored statistics and has no backward pass.
   OperatorPtr after(const class Convolve& convolution, int convolution_params) const;
 
