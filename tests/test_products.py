@@ -1,11 +1,14 @@
 """Convolutions and fully connected layers against float64, on random shapes."""
 
+import os
+
 import numpy as np
 import pytest
 
 import caffe
 import reference
 from caffe import layers as L
+from caffe.device import has_gpu
 from support import GAUSSIAN, ROOT, assert_close, inputs, net_from, run_python, single_layer
 
 FILLERS = {"weight_filler": GAUSSIAN, "bias_filler": GAUSSIAN}
@@ -80,6 +83,30 @@ def test_convolution_of_random_shape(kind, seed, tolerance, plan):
 )
 def test_larger_convolution(kind, items, channels, outputs, size, kernel, pad, tolerance, rng):
     check_convolution(kind, rng, tolerance, items, channels, outputs, size, kernel, pad=pad)
+
+
+@pytest.mark.parametrize(
+    ("kind", "items", "channels", "outputs", "size", "kernel", "settings"),
+    [
+        ("Convolution", 3, 36, 132, [15, 14], [3, 2], {"pad": [1, 0]}),
+        ("Convolution", 5, 64, 256, [11, 10], [1, 1], {}),
+        ("Convolution", 4, 32, 44, [25, 23], [3, 1], {"pad": [1, 0], "stride": [2, 2], "group": 2}),
+        (
+            "Convolution",
+            2,
+            40,
+            36,
+            [5, 9, 13],
+            [2, 1, 3],
+            {"pad": [0, 1, 2], "stride": [1, 1, 2], "dilation": [1, 1, 2]},
+        ),
+        ("QuaternionConvolution", 2, 32, 33, [17, 17], [1, 2], {}),
+    ],
+)
+def test_wide_convolution(kind, items, channels, outputs, size, kernel, settings, tolerance, rng):
+    """Enough rows for a GPU to stage them in shared memory."""
+    items *= 20 if has_gpu() and not os.environ.get("EMULATE_GPU") else 1
+    check_convolution(kind, rng, tolerance, items, channels, outputs, size, kernel, **settings)
 
 
 @pytest.mark.parametrize("seed", range(9))

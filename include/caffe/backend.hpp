@@ -44,6 +44,7 @@ class Backend {
   struct Partials {
     PartialSums layout;
     const float* values;
+    bool has_bias = true;
   };
   virtual void correlate(Recorder& recorder, const Correlation& product) const = 0;
   virtual Partials weight_gradient(Recorder& recorder, const WeightGradient& product) const = 0;

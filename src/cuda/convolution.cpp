@@ -1,14 +1,11 @@
 #include "cuda/convolution.hpp"
 
 #include "caffe/error.hpp"
+#include "cuda/staging.hpp"
 #include "cuda/tiling.hpp"
 
 namespace caffe::cuda {
 namespace {
-
-bool uses_tf32(const GpuOptions& options) {
-  return options.tf32 && options.target.architecture >= 80;
-}
 
 template <class Product>
 void record(Recorder& recorder, const Product& product, const TilingChoice& choice,
@@ -48,16 +45,20 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
   const Convolution& shape = product.shape;
   const Window& window = shape.window;
   // A quaternion tile is 8 columns wide. With 4 or fewer, expanding to reals wastes no more.
-  const bool mixes = shape.has_whole_quaternions() && shape.target_channels() > 16;
+  const bool stages = suits_staging(product, options.target);
+  const bool mixes = !stages && shape.has_whole_quaternions() && shape.target_channels() > 16;
   const PackedWeights layout =
       PackedWeights::of(shape, mixes ? Algebra::kQuaternion : Algebra::kReal);
-  const float* const weights = recorder.once(packing_key(product), [&] {
+  Correlation with_packed = product;
+  with_packed.weights = recorder.once(text(packing_key(product), mixes), [&] {
     float* const packed = recorder.scratch(layout.count(shape.groups));
     recorder.map(Extent{shape.groups, layout.columns * layout.channels, window.taps()},
                  PackWeights{shape, layout, product.weights, uses_tf32(options) ? kTf32Rounding : 1,
                              packed});
     return packed;
   });
+
+  if (stages) return record_staged(recorder, with_packed, layout, options);
 
   // Interleaving items costs some reuse of the cache, and rows to pad the batch with.
   const auto [mean_taps, most_taps] = connected_taps(window);
@@ -72,14 +73,14 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
     size.row_period = shape.items;
   }
   const TilingChoice choice = choose_tiling(size, options.target.multiprocessors);
-  CorrelationProduct packed_product{product, layout,
-                                    interleaves ? 16 * choice.tiling.row_tiles : 1};
-  packed_product.product.weights = weights;
-  record(recorder, packed_product, choice, options);
+  record(recorder,
+         CorrelationProduct{with_packed, layout, interleaves ? 16 * choice.tiling.row_tiles : 1},
+         choice, options);
 }
 
 Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradient& product,
                                          const GpuOptions& options) {
+  if (suits_staging(product, options.target)) return record_staged(recorder, product, options);
   const Convolution& shape = product.shape;
   const Algebra algebra = shape.has_whole_quaternions() ? Algebra::kQuaternion : Algebra::kReal;
   WeightGradientProduct job{product, PartialSums::of(shape, algebra, 1), nullptr};

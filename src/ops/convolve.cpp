@@ -126,11 +126,17 @@ void correlate(Recorder& recorder, const Correlation& product) {
                               : recorder.backend()->correlate(recorder, product);
 }
 
+void record_bias_gradient(Recorder& recorder, Index items, Index pixels, Input gradient,
+                          float* bias) {
+  sum_channels(recorder, items, {gradient.channels, pixels}, 1, Elements{gradient},
+               AddToGradient{recorder.accumulator(bias)});
+}
+
 // The matrix product gives the bias's gradient too, if `bias` is its output side's.
 void record_weight_gradient(Recorder& recorder, const WeightGradient& product, float* weights,
                             float* bias) {
   const Convolution& shape = product.shape;
-  const auto [layout, partials] = recorder.backend()->weight_gradient(recorder, product);
+  const auto [layout, partials, has_bias] = recorder.backend()->weight_gradient(recorder, product);
   const Index outputs = shape.groups * shape.outputs / (shape.filter.quaternion ? 4 : 1);
   const Accumulator gradient = recorder.accumulator(weights);
   // With many parts, a GPU needs its teams to share them out.
@@ -150,6 +156,9 @@ void record_weight_gradient(Recorder& recorder, const WeightGradient& product, f
                  8 * layout.parts);
   }
   if (!bias) return;
+  if (!has_bias)
+    return record_bias_gradient(recorder, shape.items, shape.window.targets(),
+                                product.output_gradient, bias);
   recorder.map(Extent{1, shape.groups, shape.outputs},
                FoldBiasGradient{layout, shape.outputs, partials, recorder.accumulator(bias)},
                ceil_div(layout.parts, 4));
@@ -204,8 +213,7 @@ void Convolve::backward(Recorder& recorder, const Ports& ports) const {
     float* bias =
         ports.param.size() > 1 && ports.param[1].wants_gradient ? ports.param[1].diff : nullptr;
     if (bias && (!weights.wants_gradient || shape.window.transposed || is_depthwise(shape))) {
-      sum_channels(recorder, shape.items, output(), 1, Elements{gradient},
-                   AddToGradient{recorder.accumulator(bias)});
+      record_bias_gradient(recorder, shape.items, output().pixels, gradient, bias);
       bias = nullptr;
     }
     if (!weights.wants_gradient) continue;

@@ -1,4 +1,4 @@
-"""qcaffe's side of the benchmarks, and its comparison with a peer. Files go in the current folder."""
+"""qcaffe's side of the benchmarks, and its comparison with a peer. It writes files where it is."""
 
 import re
 import statistics

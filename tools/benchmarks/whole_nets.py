@@ -1,4 +1,4 @@
-"""Training and inference of a net on a fixed batch, for the suites that differ only in their nets."""
+"""Training and inference of a net on a fixed batch, beside its peer."""
 
 import argparse
 import sys

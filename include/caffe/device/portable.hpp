@@ -6,6 +6,7 @@
 #define CAFFE_DEVICE_CODE
 #define CAFFE_INLINE __device__ __forceinline__
 #define CAFFE_UNROLL _Pragma("unroll")
+#define CAFFE_INLINE_LAMBDA
 #define CAFFE_PRAGMA(text) _Pragma(#text)
 #define CAFFE_UNROLL_ON_GPU(times) CAFFE_PRAGMA(unroll times)
 #else
@@ -13,6 +14,8 @@
 #define CAFFE_INLINE inline __attribute__((always_inline))
 #define CAFFE_UNROLL _Pragma("GCC unroll 16")
 #define CAFFE_UNROLL_ON_GPU(times)
+// For one so large that GCC would leave it out of line, and so build it for the baseline.
+#define CAFFE_INLINE_LAMBDA __attribute__((always_inline))
 #if defined(__GLIBC__) && defined(__x86_64__) && !defined(__clang__)
 // glibc has vector versions of these, which it declares only under -ffast-math.
 extern "C" __attribute__((simd("notinbranch"))) float expf(float) noexcept;

@@ -32,6 +32,22 @@ CAFFE_INLINE void mma_tf32(Array<float, 4>& c, Array<float, 4> a, Array<float, 2
         "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
 }
 
+// Copies 16 bytes to shared memory in the background, or writes zeros there if not `exists`.
+CAFFE_INLINE void start_copy(void* to, const void* from, bool exists) {
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(to))),
+      "l"(__cvta_generic_to_global(from)), "r"(exists ? 16 : 0)
+      : "memory");
+}
+
+CAFFE_INLINE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until no more than the latest `Pending` of this thread's groups are under way.
+template <int Pending>
+CAFFE_INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 #endif
 
 }  // namespace caffe::cuda

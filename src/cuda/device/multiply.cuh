@@ -1,4 +1,4 @@
-// The tensor-core kernel behind every convolution and fully connected layer.
+// The tensor-core kernel for products of any size and layout. Each warp loads its own operands.
 #pragma once
 
 #include "cuda/device/instructions.cuh"
@@ -217,6 +217,13 @@ class WarpProduct {
   Sums sums_[T.row_tiles][T.column_tiles] = {};
 };
 
+// Splits a block's index into its place on several axes, the fastest first.
+CAFFE_INLINE Index take_digit(unsigned& number, Index base) {
+  const Index digit = number % unsigned(base);
+  number /= unsigned(base);
+  return digit;
+}
+
 // Every sum is taken in a fixed order, so results repeat bit for bit.
 template <Algebra A, bool Tf32, Tiling T, class Product>
 CAFFE_INLINE void multiply(const TensorCoreJob<Product>& job, unsigned block) {
@@ -225,15 +232,12 @@ CAFFE_INLINE void multiply(const TensorCoreJob<Product>& job, unsigned block) {
   // The shuffle tells the compiler that all lanes have the same warp index.
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0) % 8;
   const int slice = warp % kSlices, tile = warp / kSlices;
-  const auto take = [&](Index count) {
-    const Index digit = block % unsigned(count);
-    block /= unsigned(count);
-    return digit;
-  };
   const Index first_column =
-      take(ceil_div(product.columns(), T.block_columns(A))) * T.block_columns(A);
-  const Index first_row = take(ceil_div(product.rows(), T.block_rows())) * T.block_rows();
-  const Index part = take(product.parts()), group = take(product.groups());
+      take_digit(block, ceil_div(product.columns(), T.block_columns(A))) * T.block_columns(A);
+  const Index first_row =
+      take_digit(block, ceil_div(product.rows(), T.block_rows())) * T.block_rows();
+  const Index part = take_digit(block, product.parts()),
+              group = take_digit(block, product.groups());
 
   WarpProduct<A, Tf32, T, Product> own(product, group, part, first_row + tile * 16 * T.row_tiles,
                                        first_column);

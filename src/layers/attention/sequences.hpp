@@ -201,7 +201,7 @@ class Sequences {
   // The weights become the softmax of the logits. A batch norm's shift would cancel in it.
   CAFFE_INLINE void attend(Factors factors) {
     const Index length = geometry.length();
-    each_tile(length, length, [&](Index i, Index j) {
+    each_tile(length, length, [&](Index i, Index j) CAFFE_INLINE_LAMBDA {
       const Tile logits = sum(0, geometry.key_size, [&](Value total, Index c, int x, int y) {
         CAFFE_UNROLL
         for (int term = 0; term < kTerms; ++term)

@@ -25,4 +25,32 @@ inline void mma_tf32(Array<float, 4>& c, Array<float, 4> a, Array<float, 2> b) {
   }
 }
 
+// A copy ruins its destination at once, and arrives as late as it may.
+struct Copies {
+  struct {
+    float4 *to, value;
+    unsigned group;
+  } queue[64];
+  unsigned first, end, group;
+};
+inline Copies copies[256];
+
+inline void start_copy(void* to, const void* from, bool exists) {
+  Copies& own = copies[threadIdx.x];
+  const float4 value = *static_cast<const float4*>(from);
+  own.queue[own.end++ % 64] = {static_cast<float4*>(to), exists ? value : float4{}, own.group};
+  *static_cast<float4*>(to) = {NAN, NAN, NAN, NAN};
+}
+
+inline void close_copy_group() { ++copies[threadIdx.x].group; }
+
+template <int Pending>
+void wait_for_copies() {
+  Copies& own = copies[threadIdx.x];
+  for (; own.first != own.end && own.queue[own.first % 64].group + Pending < own.group;
+       ++own.first) {
+    *own.queue[own.first % 64].to = own.queue[own.first % 64].value;
+  }
+}
+
 }  // namespace caffe::cuda

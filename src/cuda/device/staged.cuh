@@ -1,0 +1,155 @@
+// The tensor-core kernel for large products. A block copies its operands into shared memory two
+// stages ahead of its multiplications, so that all its warps share each load.
+#pragma once
+
+#include "cuda/device/multiply.cuh"
+#include "cuda/device/staged_products.hpp"
+
+namespace caffe::cuda {
+
+// One operand's share of a stage. Both orders are permuted so that the quads which eight
+// neighbouring lanes read at once lie in different banks.
+template <int Lines, bool QuadsAlongTerms, class Line>
+class StagedOperand {
+  static constexpr int kCopies = Lines * StagedTile::kDepth / 4 / kGpuBlockThreads;
+  static constexpr int kAcross = QuadsAlongTerms ? StagedTile::kDepth / 4 : Lines / 4;
+
+ public:
+  static constexpr int kTerms = QuadsAlongTerms ? StagedTile::kDepth / 4 : StagedTile::kDepth;
+
+  // Lines past the last repeat it, and their results are never stored.
+  template <class Describe>
+  CAFFE_INLINE StagedOperand(Index first, Index count, Describe describe) {
+    CAFFE_UNROLL
+    for (int i = 0; i < (QuadsAlongTerms ? kCopies : 1); ++i) {
+      lines_[i] = describe(QuadsAlongTerms ? lesser(first + down(i), count - 1)
+                                           : lesser(first + 4 * across(), count - 4));
+    }
+  }
+
+  template <class Product>
+  CAFFE_INLINE void fetch(const Product& product, Index first, Index end, Quad* to,
+                          const float* anywhere) const {
+    CAFFE_UNROLL
+    for (int i = 0; i < kCopies; ++i) {
+      const Index term = first + (QuadsAlongTerms ? across() : down(i));
+      const float* const from =
+          term < end ? product.address(lines_[QuadsAlongTerms ? i : 0], term) : nullptr;
+      start_copy(to + slot(down(i), across()), from ? from : anywhere, from != nullptr);
+    }
+  }
+
+  // Four lines from `line` on, by four of the 16 reals in one half of a stage.
+  static CAFFE_INLINE Array<Quad, 4> read(const Quad* from, int line, int half) {
+    const int t = threadIdx.x % 4;
+    Array<Quad, 4> square;
+    CAFFE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      square[i] = from[QuadsAlongTerms ? slot(line + i, 4 * half + t)
+                                       : slot(16 * half + 4 * i + t, line / 4)];
+    }
+    if (!QuadsAlongTerms) transpose(square);
+    return square;
+  }
+
+ private:
+  static CAFFE_INLINE int across() { return threadIdx.x % kAcross; }
+  static CAFFE_INLINE int down(int i) {
+    return threadIdx.x / kAcross + i * (kGpuBlockThreads / kAcross);
+  }
+  static CAFFE_INLINE int slot(int down, int across) {
+    return down * kAcross + (across ^ (QuadsAlongTerms ? down & 4 : (down & 3) * 2));
+  }
+
+  Line lines_[QuadsAlongTerms ? kCopies : 1];
+};
+
+// A warp's sums of 32 rows by 32 columns. The tensor cores' rows and columns are dealt out so that
+// lane 4g + t has rows 4g .. 4g + 3 and columns 8t .. 8t + 7.
+template <bool Tf32>
+struct SquareSums {
+  FragmentC sums[2][4] = {};
+
+  CAFFE_INLINE void add(const Array<Quad, 4>& a, const Array<Quad, 4>& b) {
+    CAFFE_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      const int k = i / 8 * 2, r = i / 4 % 2 * 2, n = i % 4;
+      mma<Tf32>(sums[r / 2][n],
+                {a[r].lanes[k], a[r + 1].lanes[k], a[r].lanes[k + 1], a[r + 1].lanes[k + 1]},
+                {b[n].lanes[k], b[n].lanes[k + 1]});
+    }
+  }
+
+  CAFFE_INLINE Quad result(int row, int quad) const {
+    const int i = row % 2 * 2 + quad;
+    return {sums[row / 2][0][i], sums[row / 2][1][i], sums[row / 2][2][i], sums[row / 2][3][i]};
+  }
+};
+
+template <bool Tf32, StagedTile T, class Product>
+CAFFE_INLINE void multiply_staged(const StagedJob<Product>& job, unsigned block) {
+  constexpr bool kAlongTerms = Product::kQuadsAlongTerms;
+  constexpr int kWarpsAcross = T.columns / 32, kSquares = T.rows * kWarpsAcross / kGpuBlockThreads;
+  const Product& product = job.product;
+  const Index first_column = take_digit(block, ceil_div(product.columns(), T.columns)) * T.columns;
+  const Index first_row = take_digit(block, ceil_div(product.rows(), T.rows)) * T.rows;
+  const Index part = take_digit(block, product.parts()),
+              group = take_digit(block, product.groups());
+
+  const StagedOperand<T.rows, kAlongTerms, decltype(product.row(0, 0))> rows(
+      first_row, product.rows(), [&](Index i) { return product.row(group, i); });
+  const StagedOperand<T.columns, kAlongTerms, const float*> columns(
+      first_column, product.columns(), [&](Index i) { return product.column(group, i); });
+  constexpr int kTerms = decltype(columns)::kTerms, kColumnsStart = T.rows * T.kDepth / 4;
+  const Index steps = ceil_div(ceil_div(product.terms(), kTerms), product.parts());
+
+  Quad* const memory = shared_memory<Quad>();
+  const auto fetch = [&](Index step, int stage) {
+    if (step < steps) {
+      const Index first = (part * steps + step) * kTerms;
+      Quad* const to = memory + stage * T.stage_quads();
+      rows.fetch(product, first, product.terms(), to, product.column(0, 0));
+      columns.fetch(product, first, product.terms(), to + kColumnsStart, product.column(0, 0));
+    }
+    close_copy_group();
+  };
+  const auto rounded = [](Array<Quad, 4> square) {
+    CAFFE_UNROLL
+    for (int i = 0; Tf32 && i < 4; ++i) square[i] = square[i] * kTf32Rounding;
+    return square;
+  };
+
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4;
+  const int own_row = warp / kWarpsAcross * 32 * kSquares + 4 * g,
+            warp_column = warp % kWarpsAcross * 32;
+  SquareSums<Tf32> sums[kSquares];
+  CAFFE_UNROLL
+  for (int stage = 0; stage < T.kStages - 1; ++stage) fetch(stage, stage);
+  int stage = 0;
+  CAFFE_UNROLL_ON_GPU(1)
+  for (Index step = 0; step < steps; ++step, stage = stage + 1 == T.kStages ? 0 : stage + 1) {
+    wait_for_copies<T.kStages - 2>();
+    __syncthreads();  // everyone's copies have arrived, and nobody still reads the stage before
+    fetch(step + T.kStages - 1, stage == 0 ? T.kStages - 1 : stage - 1);
+    const Quad* const from = memory + stage * T.stage_quads();
+    CAFFE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Array<Quad, 4> b = columns.read(from + kColumnsStart, warp_column + 4 * g, half);
+      if (!kAlongTerms) b = rounded(b);  // packed weights have been
+      CAFFE_UNROLL
+      for (int s = 0; s < kSquares; ++s)
+        sums[s].add(rounded(rows.read(from, own_row + 32 * s, half)), b);
+    }
+  }
+
+  CAFFE_UNROLL
+  for (int i = 0; i < 8 * kSquares; ++i) {
+    const int s = i / 8, r = i / 2 % 4, quad = i % 2;
+    const Index row = first_row + own_row + 32 * s + r;
+    const Index column = first_column + warp_column + threadIdx.x % 4 * 8 + 4 * quad;
+    if (row < product.rows() && column < product.columns())
+      product.store(group, part, row, column, sums[s].result(r, quad));
+  }
+}
+
+}  // namespace caffe::cuda

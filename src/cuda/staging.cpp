@@ -1,0 +1,106 @@
+#include "cuda/staging.hpp"
+
+#include "caffe/error.hpp"
+#include "cuda/device/staged_products.hpp"
+
+namespace caffe::cuda {
+namespace {
+
+constexpr StagedTile kSquare{128, 128}, kTall{128, 64}, kWide{64, 128};
+// A part of a weight gradient needs this many pixels to be worth its share of the partial sums.
+constexpr Index kLeastTermsInPart = 256;
+
+Index shared_bytes(StagedTile tile) {
+  return StagedTile::kStages * tile.stage_quads() * sizeof(Quad);
+}
+Index blocks(StagedTile tile, Index rows, Index columns) {
+  return ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns);
+}
+
+bool has_aligned_quads(const Input& tensor, Index channels) {
+  return tensor.channel_stride == 1 &&
+         (channels | tensor.item_stride | tensor.pixel_stride) % 4 == 0;
+}
+
+// Quaternions lose their 8-multiplication form here, so they have to be wider to gain.
+bool is_wide(const Convolution& shape, Index least, const GpuProperties& gpu) {
+  return gpu.architecture >= 80 && gpu.shared_bytes >= shared_bytes(kSquare) &&
+         lesser(shape.inputs, shape.outputs) >= (shape.filter.quaternion ? 128 : least);
+}
+
+template <class Product>
+void record(Recorder& recorder, const Product& product, StagedTile tile,
+            const GpuOptions& options) {
+  const std::string entry = text("multiply_staged<", uses_tf32(options),
+                                 ", caffe::cuda::StagedTile{", tile.rows, ", ", tile.columns, "}>");
+  recorder.add(
+      StagedJob<Product>{product}, {},
+      {entry, product.groups() * product.parts() * blocks(tile, product.rows(), product.columns()),
+       shared_bytes(tile), 128, true});
+}
+
+Index phase_count(const Window& window, int a) {
+  return window.transposed && window.axes[a].dilation == 1
+             ? lesser(window.axes[a].stride, window.target_size(a))
+             : 1;
+}
+
+Index phase_count(const Window& window) {
+  return phase_count(window, 0) * phase_count(window, 1) * phase_count(window, 2);
+}
+
+}  // namespace
+
+bool suits_staging(const Correlation& product, const GpuProperties& gpu) {
+  constexpr Index kMostPhases = 16;
+  const Convolution& shape = product.shape;
+  const Index phases = phase_count(shape.window),
+              rows = shape.items * shape.window.targets() / phases;
+  return is_wide(shape, 32, gpu) && phases <= kMostPhases &&
+         has_aligned_quads(product.source, shape.source_channels()) && rows >= 4 * kTall.rows &&
+         2 * shape.groups * blocks(kTall, rows, shape.target_channels()) >= gpu.multiprocessors;
+}
+
+bool suits_staging(const WeightGradient& product, const GpuProperties& gpu) {
+  const Convolution& shape = product.shape;
+  return is_wide(shape, 32, gpu) && shape.items * shape.window.targets() >= kLeastTermsInPart &&
+         has_aligned_quads(product.input, shape.inputs) &&
+         has_aligned_quads(product.output_gradient, shape.outputs);
+}
+
+void record_staged(Recorder& recorder, const Correlation& product, PackedWeights layout,
+                   const GpuOptions& options) {
+  const Window& window = product.shape.window;
+  for (Index phase = 0; phase < phase_count(window); ++phase) {
+    const Coordinates first = Window::unflatten(phase, phase_count(window, 0),
+                                                phase_count(window, 1), phase_count(window, 2));
+    StagedCorrelation job{product, layout, {}, {}};
+    for (int a = 0; a < kSpatialAxes; ++a) {
+      const Axis& axis = window.axes[a];
+      const Index step = window.transposed && axis.dilation == 1 ? axis.stride : 1,
+                  tap = (first[a] + axis.pad) % step;
+      job.targets[a] = {first[a], ceil_div(window.target_size(a) - first[a], step), step};
+      job.taps[a] = {tap, ceil_div(greater(axis.kernel - tap, 0), step), step};
+    }
+    const bool fills_squares = round_up(job.columns(), 128) == round_up(job.columns(), 64) &&
+                               job.groups() * blocks(kSquare, job.rows(), job.columns()) >=
+                                   2 * options.target.multiprocessors;
+    record(recorder, job, fills_squares ? kSquare : kTall, options);
+  }
+}
+
+Backend::Partials record_staged(Recorder& recorder, const WeightGradient& product,
+                                const GpuOptions& options) {
+  StagedWeightGradient staged{
+      {product, PartialSums::of(product.shape, Algebra::kReal, 1), nullptr}};
+  const StagedTile tile = staged.columns() <= 64 ? kTall : staged.rows() <= 64 ? kWide : kSquare;
+  // Two blocks fit a multiprocessor.
+  const Index filling = 2 * options.target.multiprocessors /
+                        (staged.groups() * blocks(tile, staged.rows(), staged.columns()));
+  staged.job.layout.parts = greater(lesser(filling, staged.terms() / kLeastTermsInPart), 1);
+  staged.job.partials = recorder.scratch(staged.job.layout.count());
+  record(recorder, staged, tile, options);
+  return {staged.job.layout, staged.job.partials, false};
+}
+
+}  // namespace caffe::cuda
