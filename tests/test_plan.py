@@ -166,6 +166,8 @@ def test_training(seed, device, monkeypatch):
     for _ in range(2):
         for solver in solvers:
             solver.step(3)
+            if seed % 2:  # which needs the activations that training has let go
+                solver.net.backward()
         compare(*(solver.net for solver in solvers), rng, looks(device, seed))
 
 
@@ -272,3 +274,23 @@ def test_the_plan_fuses(device):
     steps = {step for names, _ in waves for step in names.split(", ")}
     assert {"conv box filter", "conv+pool+gate"} <= steps
     assert not any(step.startswith(("ToQuaternion", "Flatten")) for step in steps)
+
+
+def test_prepared_weights_follow_every_kind_of_change(device, rng):
+    spec = inputs(x=(2, 8), target=(2, 4))
+    spec.y = L.QFC(spec.x, num_output=1)
+    spec.loss = L.EuclideanLoss(spec.y, spec.target)
+    solver = solver_from(spec, 'base_lr: 0.1 lr_policy: "fixed"')
+    net = caffe.Net("net.prototxt", caffe.TEST)
+    net.share_with(solver.net)
+    net.blobs["x"].data[...] = solver.net.blobs["x"].data[...] = rng.normal(size=(2, 8))
+    net.save("first.caffemodel")
+    first = float(net.forward()["loss"])
+    solver.step(1)
+    assert net.forward()["loss"] < first
+    net.copy_from("first.caffemodel")
+    assert net.forward()["loss"] == first
+    held = net.params["y"][0].data
+    for factor in (4, 16):
+        held *= 2
+        assert_close(net.forward()["loss"], factor * first)

@@ -6,9 +6,9 @@
 namespace caffe {
 
 // A table has a row for each of these and a column for each channel. The forward pass fills the
-// first four, and the backward pass a table of its own with the other two.
+// first four, and the backward pass a table of its own with the other three.
 enum Coefficient { kMean, kFactor, kShift, kInverseDeviation, kForwardCoefficients };
-enum GradientCoefficient { kOffset, kSlope, kGradientCoefficients };
+enum GradientCoefficient { kOffset, kSlope, kGain, kGradientCoefficients };
 
 // In both, row(r) gives the coefficient in a table's row r.
 template <class V, class Row>
@@ -18,7 +18,8 @@ CAFFE_INLINE V normalised(V x, Row row) {
 
 template <class V, class Row, class GradientRow>
 CAFFE_INLINE V gradient_before_normalising(V gradient, V x, Row row, GradientRow gradient_row) {
-  return gradient * row(kFactor) + (x - row(kMean)) * gradient_row(kSlope) + gradient_row(kOffset);
+  return gradient * gradient_row(kGain) + (x - row(kMean)) * gradient_row(kSlope) +
+         gradient_row(kOffset);
 }
 
 struct Table {
@@ -41,11 +42,15 @@ struct BatchNormBlobs {
 
   CAFFE_INLINE Index element(Index c) const { return order ? order[c] : c; }
 
+  CAFFE_INLINE float factor(Index c, float inverse_deviation) const {
+    return scale && element(c) >= 0 ? scale[element(c)] * inverse_deviation : inverse_deviation;
+  }
+
   CAFFE_INLINE void fill(float* table, Index channels, Index c, float mean, float variance) const {
     const Index i = element(c);
     const float inverse = i < 0 ? 0 : 1 / sqrtf(variance);
     table[kMean * channels + c] = mean;
-    table[kFactor * channels + c] = scale && i >= 0 ? scale[i] * inverse : inverse;
+    table[kFactor * channels + c] = factor(c, inverse);
     table[kShift * channels + c] = shift && i >= 0 ? shift[i] : 0;
     table[kInverseDeviation * channels + c] = inverse;
   }
@@ -89,8 +94,9 @@ struct FinishStatisticsGradient {
 
   CAFFE_INLINE void operator()(Index, Index c, Array<float, 2> sums) const {
     const Index channels = forward.channels, i = blobs.element(c);
-    const float factor = forward.values[kFactor * channels + c];
     const float inverse = forward.values[kInverseDeviation * channels + c];
+    // From the scale as it is now, which is what a separate Scale layer would use.
+    const float factor = table[kGain * channels + c] = blobs.factor(c, inverse);
     table[kOffset * channels + c] = -factor * weight * sums[0];
     table[kSlope * channels + c] = -factor * weight * inverse * inverse * sums[1];
     if (i >= 0 && scale_gradient.data) scale_gradient.add(i, sums[1] * inverse);

@@ -289,10 +289,12 @@ class Net:
         if given and given.keys() != set(expected):
             raise Error(f"arrays were given for {sorted(given)}, but the net needs {expected}")
         for name, values in given.items():
-            blob, shape = self.blobs[name], np.shape(values)
-            if shape[:1] != blob.shape[:1] or np.size(values) != blob.count:
-                raise Error(f'the array for "{name}" is {shape}, but the blob is {blob.shape}')
-            getattr(blob, side)[...] = values
+            view, array = getattr(self.blobs[name], side), np.asarray(values)
+            if array.shape[:1] != view.shape[:1] or array.size != view.size:
+                raise Error(
+                    f'the array for "{name}" is {array.shape}, but the blob is {view.shape}'
+                )
+            view[...] = array
 
     def _batches(self, arrays: Mapping[str, ArrayLike]) -> Iterator[tuple[int, dict[str, Any]]]:
         """Full batches, the last padded with zeros, and how many real items each has."""

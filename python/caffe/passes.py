@@ -25,8 +25,8 @@ class Passes:
 
     @property
     def _has_callbacks(self) -> bool:
-        return any(
-            (self.before_forward, self.after_forward, self.before_backward, self.after_backward)
+        return bool(
+            self.before_forward or self.after_forward or self.before_backward or self.after_backward
         )
 
     def _runs(self, first: int, last: int) -> Iterator[tuple[int, int]]:
@@ -49,6 +49,8 @@ class Passes:
             yield first, last
 
     def forward(self, first: int, last: int) -> None:
+        if first <= last and not self.need_python:
+            return self._core.forward(first, last)
         for start, end in self._runs(first, last):
             for callback in self.before_forward:
                 callback(start)

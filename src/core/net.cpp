@@ -105,7 +105,7 @@ std::vector<float> Net::evaluate(Index passes) {
   Executor& ready = executor();
   const Index count = output_sums_->bytes() / 4;
   std::fill_n(output_sums_->write(), count, 0.f);
-  ready.run({"evaluate", true, false, 1, record}, passes);
+  ready.run({"evaluate", true, false, 1, record, true}, passes);
   std::vector<float> means(output_sums_->read(), output_sums_->read() + count);
   for (float& mean : means) mean /= float(passes);
   return means;

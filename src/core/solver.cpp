@@ -173,8 +173,12 @@ Solver::Solver(std::shared_ptr<Net> net, Params params)
 }
 
 Routine Solver::routine() {
-  return {text("iteration of ", this), true, true, params_.integer("iter_size"),
-          [this](const Plan& plan, Recorder& recorder) { record_iteration(plan, recorder); }};
+  return {text("iteration of ", this),
+          true,
+          true,
+          params_.integer("iter_size"),
+          [this](const Plan& plan, Recorder& recorder) { record_iteration(plan, recorder); },
+          true};
 }
 
 void Solver::schedule(std::span<const float> rates) {

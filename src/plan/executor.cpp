@@ -53,7 +53,9 @@ Index Executor::prepare_layers(Index least) {
 }
 
 void Executor::launch(const Routine& routine, Index times, Index& launched) {
-  Program& program = plan().program(routine.name, routine.recording);
+  if (routine.backward && !routine.forward && activations_lost_) replay({});
+  if (routine.forward || routine.backward) activations_lost_ = optimise_ && routine.discards;
+  Program& program = plan().program(routine);
   while (launched < times) {
     const Index left = times - launched;
     const Index runs =
@@ -122,9 +124,9 @@ void Executor::replay(const BufferSet& revealed) {
     for (Index pass = 0; pass < entry.repeats; ++pass) {
       if (entry.forward) {
         prepare_layers(1);
-        plan().program(kForward.name, kForward.recording).run();
+        plan().program(kForward).run();
       }
-      if (entry.backward) plan().program(kBackward.name, kBackward.recording).run();
+      if (entry.backward) plan().program(kBackward).run();
     }
   }
   present.restore();
@@ -133,7 +135,7 @@ void Executor::replay(const BufferSet& revealed) {
 
 std::vector<WaveTime> Executor::profile(const Routine& routine) {
   prepare_layers(routine.passes);
-  return plan().program(routine.name, routine.recording).profile();
+  return plan().program(routine).profile();
 }
 
 }  // namespace caffe

@@ -6,14 +6,6 @@
 
 namespace caffe {
 
-// Something that can be run on a net: some passes and the steps around them.
-struct Routine {
-  std::string name;  // routines with the same name record the same steps
-  bool forward, backward;
-  Index passes;  // in one run
-  Plan::Recording recording;
-};
-
 // Runs a net's graph, and plans again whenever a hidden buffer is revealed.
 class Executor {
  public:
@@ -49,7 +41,7 @@ class Executor {
   void replay(const BufferSet& revealed);
 
   BackendPtr backend_;
-  bool optimise_;
+  bool optimise_, activations_lost_ = false;
   Graph graph_;
   std::vector<LayerPtr> layers_;
   Faults faults_;

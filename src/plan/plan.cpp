@@ -10,7 +10,11 @@ Plan::Plan(Graph graph, BackendPtr backend, Faults& faults, bool optimised)
       faults_(faults),
       optimised_(optimised) {
   if (optimised) optimise(graph_, *backend_);
+  find_kept();
+  if (optimised) place_activations();
+}
 
+void Plan::find_kept() {
   BufferSet results;
   for (const Value& value : graph_.values)
     results.insert({value.data.get(), value.saved.get(), value.signs.get()});
@@ -26,6 +30,24 @@ Plan::Plan(Graph graph, BackendPtr backend, Faults& faults, bool optimised)
   }
 }
 
+// What depends only on the weights has to last longer, so it is not among them.
+void Plan::place_activations() {
+  if (kept_.empty()) return;
+  Recorder recorder(backend_, &faults_);
+  record_forward(recorder);
+  std::vector<Step> steps = prune_dead_steps(recorder.take_steps(), kept_);
+  take_preparation(steps, recorder.steady_buffers());
+  for (const Step& step : steps) {
+    for (const Access& access : step.accesses) {
+      const Buffer* const buffer = access.buffer.get();
+      if (access.writes && buffer->hidden() && kept_.contains(buffer) &&
+          activations_.offsets.emplace(buffer, activations_.bytes).second) {
+        activations_.bytes += Arena::size_of(buffer);
+      }
+    }
+  }
+}
+
 void Plan::record_forward(Recorder& recorder) const {
   for (const Node& node : graph_.nodes) graph_.record_forward(recorder, node);
 }
@@ -36,12 +58,32 @@ void Plan::record_backward(Recorder& recorder) const {
   }
 }
 
-Program& Plan::program(const std::string& name, const Recording& recording) {
-  const auto found = programs_.find(name);
-  if (found != programs_.end()) return found->second;
+std::shared_ptr<void> Plan::shared_memory(Index bytes) {
+  if (bytes <= shared_bytes_) return shared_;
+  // The programs that use the old memory will be made again if they are needed.
+  std::erase_if(programs_,
+                [&](const auto& entry) { return shared_ && entry.second->uses(shared_); });
+  shared_ = nullptr, shared_bytes_ = 0;
+  shared_ = backend_->allocate(bytes);
+  shared_bytes_ = bytes;
+  return shared_;
+}
+
+Program& Plan::program(const Routine& routine) {
+  const auto found = programs_.find(routine.name);
+  if (found != programs_.end()) return *found->second;
   Recorder recorder(backend_, &faults_);
-  recording(*this, recorder);
-  return programs_.try_emplace(name, recorder, kept_, optimised_).first->second;
+  routine.recording(*this, recorder);
+  Placement placement{kept_, [this](Index bytes) { return shared_memory(bytes); }};
+  if (routine.discards) {
+    for (const auto& [buffer, offset] : activations_.offsets) placement.kept.erase(buffer);
+  } else if (activations_.bytes > 0 && (routine.forward || routine.backward)) {
+    placement.fixed = activations_;
+  } else {
+    placement.shared = {};
+  }
+  auto program = std::make_unique<Program>(recorder, placement, optimised_);
+  return *(programs_[routine.name] = std::move(program));
 }
 
 }  // namespace caffe

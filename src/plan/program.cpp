@@ -5,43 +5,53 @@
 #include "caffe/error.hpp"
 
 namespace caffe {
+namespace {
 
-Program::Program(Recorder& recorder, const BufferSet& kept, bool optimise)
+template <class Visit>
+void each_access(std::vector<Wave>& waves, Visit visit) {
+  for (Wave& wave : waves) {
+    for (Step& step : wave) {
+      for (const Access& access : step.accesses) visit(step, access);
+    }
+  }
+}
+
+}  // namespace
+
+Program::Program(Recorder& recorder, const Placement& placement, bool optimise)
     : backend_(recorder.backend()) {
-  std::vector<Step> steps = prune_dead_steps(recorder.take_steps(), kept), early;
+  std::vector<Step> steps = prune_dead_steps(recorder.take_steps(), placement.kept), early;
   if (optimise) early = take_preparation(steps, recorder.steady_buffers());
   if (!early.empty()) {
-    BufferSet results = kept;
+    BufferSet results = placement.kept;
     for (const Step& step : steps) {
       for (const Access& access : step.accesses) results.insert(access.buffer.get());
     }
     preparation_.reset(new Program(backend_));
-    preparation_->build(std::move(early), results, true);
+    preparation_->build(std::move(early), {results}, true);
   }
-  build(std::move(steps), kept, optimise);
+  build(std::move(steps), placement, optimise);
 }
 
-void Program::build(std::vector<Step> steps, const BufferSet& kept, bool optimise) {
+void Program::build(std::vector<Step> steps, const Placement& placement, bool optimise) {
   Arena arena;
   if (optimise) {
     waves_ = group_into_waves(std::move(steps));
-    arena = overlay_buffers(waves_, kept);
+    arena = overlay_buffers(waves_, placement.kept);
   } else {
     for (Step& step : steps) waves_.push_back({std::move(step)});
   }
-  Index bytes = arena.bytes;
-  for (const Wave& wave : waves_) {
-    for (const Step& step : wave) {
-      for (const Access& access : step.accesses) {
-        if (arena.offsets.contains(access.buffer.get())) continue;
-        const auto [entry, added] = writes_.emplace(access.buffer, false);
-        entry->second |= access.writes;
-        bytes += added ? access.buffer->bytes() : 0;
-      }
-    }
-  }
+  Index bytes = arena.bytes + placement.fixed.bytes;
+  each_access(waves_, [&](Step&, const Access& access) {
+    if (arena.offsets.contains(access.buffer.get()) ||
+        placement.fixed.offsets.contains(access.buffer.get()))
+      return;
+    const auto [entry, added] = writes_.emplace(access.buffer, false);
+    entry->second |= access.writes;
+    bytes += added ? access.buffer->bytes() : 0;
+  });
   try {
-    bind(arena);
+    bind(arena, placement);
   } catch (const OutOfMemory& error) {
     throw OutOfMemory(text(error.what(), ". This pass needs ", mebibytes(bytes),
                            " in all; try a smaller batch_size, with iter_size"));
@@ -49,20 +59,16 @@ void Program::build(std::vector<Step> steps, const BufferSet& kept, bool optimis
   executable_ = backend_->compile(waves_);
 }
 
-void Program::bind(const Arena& arena) {
-  if (arena.bytes > 0) arena_ = backend_->allocate(arena.bytes);
-  for (Wave& wave : waves_) {
-    for (Step& step : wave) {
-      for (const Access& access : step.accesses) {
-        const auto overlaid = arena.offsets.find(access.buffer.get());
-        if (overlaid != arena.offsets.end()) {
-          step.bind(access, static_cast<std::byte*>(arena_.get()) + overlaid->second);
-        } else {
-          step.bind(access, access.buffer->acquire(backend_, false));
-        }
-      }
-    }
-  }
+void Program::bind(const Arena& arena, const Placement& placement) {
+  if (placement.fixed.bytes > 0) fixed_ = placement.shared(placement.fixed.bytes);
+  if (arena.bytes > 0)
+    arena_ = placement.shared && !fixed_ ? placement.shared(arena.bytes)
+                                         : backend_->allocate(arena.bytes);
+  each_access(waves_, [&](Step& step, const Access& access) {
+    void* address = arena.address(arena_.get(), access.buffer.get());
+    if (!address) address = placement.fixed.address(fixed_.get(), access.buffer.get());
+    step.bind(access, address ? address : access.buffer->acquire(backend_, false));
+  });
 }
 
 void Program::run(Index times) {

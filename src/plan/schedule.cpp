@@ -68,7 +68,6 @@ std::vector<Wave> group_into_waves(std::vector<Step> steps) {
 }
 
 Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept) {
-  constexpr Index kAlignment = 256;
   std::unordered_map<const Buffer*, const Wave*> last_use;
   for (const Wave& wave : waves) {
     for (const Step& step : wave) {
@@ -79,9 +78,7 @@ Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept) {
   Arena arena;
   BufferSet seen = kept;
   std::map<Index, const Buffer*> occupied;
-  const auto size_of = [](const Buffer* buffer) {
-    return round_up(buffer->bytes() + 1, kAlignment);
-  };
+  const auto size_of = Arena::size_of;
   for (const Wave& wave : waves) {
     for (const Step& step : wave) {
       for (const Access& access : step.accesses) {

@@ -22,6 +22,14 @@ std::vector<Wave> group_into_waves(std::vector<Step> steps);
 struct Arena {
   std::unordered_map<const Buffer*, Index> offsets;
   Index bytes = 0;
+
+  static Index size_of(const Buffer* buffer) { return round_up(buffer->bytes() + 1, 256); }
+
+  // Null if the buffer has no place here.
+  void* address(void* memory, const Buffer* buffer) const {
+    const auto place = offsets.find(buffer);
+    return place == offsets.end() ? nullptr : static_cast<std::byte*>(memory) + place->second;
+  }
 };
 
 // Lets the hidden buffers that are not kept share memory when their lifetimes do not overlap.

@@ -201,7 +201,7 @@ struct AttendGradient {
   // which the softmax's gradient needs.
   template <class Crew>
   CAFFE_INLINE void load_output_gradient(Sequences<Crew>& s) const {
-    constexpr int kSlopeRows = kShift;
+    constexpr int kSlopeRows = kMean + 1;
     const Geometry& geometry = s.geometry;
     const Index size = 2 * geometry.key_size, channels = geometry.channels();
     for (int half = 0; half < 2; ++half) {

@@ -148,7 +148,8 @@ class Sequences {
   template <class Visit>
   CAFFE_INLINE void each_tile(Index rows, Index columns, Visit visit) {
     crew.each(ceil_div(rows, kRows), ceil_div(columns, kColumns),
-              [&](Index row, Index column) { visit(kRows * row, kColumns * column); });
+              [&](Index row, Index column)
+                  CAFFE_INLINE_LAMBDA { visit(kRows * row, kColumns * column); });
   }
 
   template <class Visit>
