@@ -3,6 +3,7 @@ project(qcaffe LANGUAGES CXX)
 
 option(CAFFE_WERROR "Treat compiler warnings as errors" OFF)
 option(CAFFE_BUILD_TESTS "Build the C++ tests, which need Boost's headers" OFF)
+option(CAFFE_SANITIZED "The flags ask for sanitizers, without which the module cannot be loaded" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -49,11 +50,13 @@ file(GLOB bindings CONFIGURE_DEPENDS src/python/*.cpp)
 nanobind_add_module(_core NB_DOMAIN qcaffe NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_core PRIVATE qcaffe)
 set_target_properties(_core PROPERTIES INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
-nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi DEPENDS _core
-  PYTHON_PATH $<TARGET_FILE_DIR:_core>)
+if(NOT CAFFE_SANITIZED)
+  nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi DEPENDS _core
+    PYTHON_PATH $<TARGET_FILE_DIR:_core>)
+  install(FILES ${PROJECT_BINARY_DIR}/_core.pyi DESTINATION caffe)
+endif()
 
 install(TARGETS _core qcaffe LIBRARY DESTINATION caffe)
-install(FILES ${PROJECT_BINARY_DIR}/_core.pyi DESTINATION caffe)
 # NVRTC compiles the GPU kernels from these at run time.
 install(DIRECTORY include/ src/core src/cuda src/layers src/ops DESTINATION caffe/include)
 

@@ -14,7 +14,7 @@ import caffe
 from caffe import layers as L
 from caffe.cli import main
 from caffe.data.cropping import random_box
-from support import assert_close, net_from
+from support import ROOT, assert_close, net_from, run_python
 
 COLOURS = {"blue": (20, 40, 200), "green": (10, 220, 60), "red": (210, 30, 50)}
 
@@ -178,3 +178,32 @@ def test_a_new_model_learns_from_folders(device):
     solver.param.base_lr = 0.01
     solver.step(20)
     assert solver.test()["accuracy"] == 1
+
+
+def test_the_scripts_compare_families_and_draw_attention():
+    settings = [
+        "--data",
+        root := photos(),
+        "--families",
+        "repaa",
+        "--image-size",
+        8,
+        "--epochs",
+        2,
+        "--cpu",
+        "--out",
+        "runs",
+    ]
+    tables = [run_python(ROOT / "scripts/compare_families.py", *settings) for _ in range(2)]
+    assert [table.returncode for table in tables] == [0, 0], tables[0].stderr
+    first, resumed = (table.stdout.splitlines()[2].split("|") for table in tables)
+    assert first[:3] + first[4:] == resumed[:3] + resumed[4:]
+    assert Path("runs/comparison.csv").read_text().splitlines()[1].startswith("repaa-26,")
+    files = [
+        "runs/repaa-26/deploy.prototxt",
+        "runs/repaa-26/snapshots/model_iter_4.caffemodel",
+        f"{root}/val/red/000.JPEG",
+    ]
+    drawn = run_python(ROOT / "scripts/attention_maps.py", *files)
+    assert drawn.returncode == 0, drawn.stderr
+    assert cv2.imread("attention.png").shape[1] > 1000

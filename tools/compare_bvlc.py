@@ -1,16 +1,11 @@
-"""Compare qcaffe with an installed BVLC Caffe.
+"""Give qcaffe and an installed BVLC Caffe the same random weights and inputs, and compare each blob.
 
-nets    gives both the same random weights and inputs, and compares every blob. A net's
-        NAME.caffemodel is used if it lies beside it. The files that data layers name must exist.
-speed   times `caffe train` of both on solver files.
+A net's NAME.caffemodel is used if it lies beside it. The files that data layers name must exist.
 """
 
 import argparse
 import os
-import re
-import statistics
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -82,35 +77,18 @@ def compare_net(bvlc: Path, prototxt: Path, scratch: Path) -> str:
     return f"{len(theirs)} blobs; error {errors[0]:.0e} in the outputs, {errors[1]:.0e} in any blob"
 
 
-def iterations_per_second(command: list[str], solver: Path) -> float:
-    result = subprocess.run(
-        [*command, "train", f"--solver={solver}"], capture_output=True, text=True, check=True
-    )
-    return statistics.median(map(float, re.findall(r"\((\S+) iter/s", result.stderr)[1:]))
-
-
-def compare_speed(bvlc: Path, solver: Path) -> str:
-    theirs = iterations_per_second([str(bvlc / "caffe")], solver)
-    ours = iterations_per_second([sys.executable, "-m", "caffe"], solver)
-    return f"{1000 / ours:.2f} ms against {1000 / theirs:.2f} ms an iteration, {ours / theirs:.1f}x"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("bvlc", type=Path, help="the folder with BVLC's caffe and python")
-    parser.add_argument("what", choices=("nets", "speed"))
     parser.add_argument("files", nargs="+", type=Path)
     options = parser.parse_args()
     log.setLevel("WARNING")
     for file in options.files:
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                if options.what == "nets":
-                    result = compare_net(options.bvlc, file, Path(scratch))
-                else:
-                    result = compare_speed(options.bvlc, file)
+                result = compare_net(options.bvlc, file, Path(scratch))
             except caffe.Error as error:
                 result = f"refused: {error}"
         print(f"{file.name}: {result}", flush=True)

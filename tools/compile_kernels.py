@@ -39,7 +39,7 @@ def run_everything() -> None:
     cases, files = map(importlib.import_module, ("cases", "files"))
     files.write_files()
     for name, case in cases.names().items():
-        if name.endswith("1") or case.type == "Convolution":
+        if name.endswith("1") or case.type in ("Convolution", "QuaternionBatchNorm"):
             cases.run_layer(caffe, case)
     cases.open_solver(caffe, "Adam", "clip_gradients: 1").step(1)
     caffe.get_solver(models.build("mnist/FQReLU-QFC-1-4", data="mnist-sample").write("model")).step(
@@ -50,18 +50,36 @@ def run_everything() -> None:
     fillers = [{"type": name} for name in ("qhe", "positive_unitball", "bilinear")]
     n.x, n.noise, n.tent = L.DummyData(shape={"dim": [16, 4, 9, 9]}, data_filler=fillers, ntop=3)
     n.y = L.Dropout(L.Pooling(n.x, pool="STOCHASTIC", kernel_size=2))
-    Path("random.prototxt").write_text(to_text(n.to_proto()))
-    caffe.Net("random.prototxt", caffe.TRAIN).forward()
+    n.wide = L.DummyData(shape={"dim": [64, 32, 28, 28]})
+    n.z = L.Convolution(L.QuaternionDropout(n.wide), num_output=64, kernel_size=3, stride=2)
+    n.loss = L.Reduction(
+        L.Pooling(
+            L.Convolution(n.z, num_output=64, kernel_size=1, pad=4), pool="AVE", global_pooling=True
+        ),
+        loss_weight=1,
+    )
+    n.folded = L.BatchNorm(
+        L.Convolution(n.tent, num_output=4, kernel_size=1), use_global_stats=True
+    )
+    Path("more.prototxt").write_text(to_text(n.to_proto()))
+    (net := caffe.Net("more.prototxt", caffe.TRAIN)).forward()
+    net.backward()
 
 
 def main() -> None:
-    log.setLevel("WARNING")
+    log.setLevel("ERROR")
     sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "bvlc"))
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CAFFE_KERNEL_DIR"] = scratch  # a cached kernel would hide its warnings
         for architecture, tf32 in TARGETS:
             compiler = StrictCompiler(architecture)
-            gpu = _core.GpuProperties(f"sm_{architecture}", architecture, 132, 1 << 36, 64 << 10)
+            gpu = _core.GpuProperties(
+                f"sm_{architecture}",
+                architecture,
+                132,
+                1 << 36,
+                (64 if architecture < 80 else 163) << 10,
+            )
             backend = _core.cuda_backend(-1, gpu, tf32, compiler)
             (folder := Path(scratch, gpu.name)).mkdir()
             with (
@@ -73,6 +91,8 @@ def main() -> None:
             for file in INCLUDE_FOLDER.rglob("*.cpp"):
                 if "CAFFE_KERNEL;" in file.read_text() and file.name not in text:
                     sys.exit(f"no net here uses the kernels of {file.name}")
+            if architecture >= 80 and "multiply_staged" not in text:
+                sys.exit("no net here uses the staged kernel")
             print(f"sm_{architecture}: {len(compiler.seen)} kernels compiled")
 
 

@@ -24,12 +24,17 @@ def run(*command: object) -> None:
         sys.exit(process.returncode)
 
 
-def install(extras: list[str], *cmake_options: str) -> None:
-    if not (PROGRAMS / "pip").exists():
-        venv.create(PROGRAMS.parent, with_pip=True)
-    print("Building qcaffe in .venv (a few minutes the first time)", flush=True)
-    pip = [PROGRAMS / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+def install(
+    extras: list[str], *cmake_options: str, programs: Path = PROGRAMS, build: Path = BUILD
+) -> None:
+    if not (programs / "pip").exists():
+        venv.create(programs.parent, with_pip=True)
+    print(
+        f"Building qcaffe in {programs.parent.relative_to(ROOT)} (a few minutes the first time)",
+        flush=True,
+    )
+    pip = [programs / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     # Build tools that stay in place let later builds reuse the objects.
     run(*pip, "scikit-build-core", "nanobind", "cmake", "ninja")
-    settings = [f"-Cbuild-dir={BUILD}", *(f"-Ccmake.define.{option}" for option in cmake_options)]
+    settings = [f"-Cbuild-dir={build}", *(f"-Ccmake.define.{option}" for option in cmake_options)]
     run(*pip, "--no-build-isolation", *settings, "-e", f".[{','.join(extras)}]" if extras else ".")
