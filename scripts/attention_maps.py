@@ -28,7 +28,7 @@ Array = NDArray[Any]
 
 
 def open_with_weight_tops(model: Path, weights: Path) -> tuple[caffe.Net, list[tuple[str, str]]]:
-    """Also returns the names of each block's two layers. Their weights are in the blobs NAME/weights."""
+    """Also returns the names of each block's two layers, which get the tops NAME/weights."""
     param = Description.read(model).param
     layers = [layer for layer in param.layer if layer.type == "AxialAttention"]
     for layer in layers:

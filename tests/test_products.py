@@ -100,6 +100,7 @@ def test_larger_convolution(kind, items, channels, outputs, size, kernel, pad, t
             [2, 1, 3],
             {"pad": [0, 1, 2], "stride": [1, 1, 2], "dilation": [1, 1, 2]},
         ),
+        ("Convolution", 1, 1000, 530, [2, 3], [1, 1], {}),
         ("QuaternionConvolution", 2, 32, 33, [17, 17], [1, 2], {}),
     ],
 )

@@ -1,4 +1,4 @@
-"""Give qcaffe and an installed BVLC Caffe the same random weights and inputs, and compare each blob.
+"""Give qcaffe and BVLC Caffe the same random weights and inputs, and compare each blob.
 
 A net's NAME.caffemodel is used if it lies beside it. The files that data layers name must exist.
 """

@@ -201,7 +201,7 @@ def supervise(seeds: range) -> int:
         with tempfile.TemporaryDirectory() as folder:
             command = [
                 sys.executable,
-                Path(__file__).resolve(),
+                str(Path(__file__).resolve()),
                 "--worker",
                 f"--first={seeds.start}",
                 f"--count={len(seeds)}",

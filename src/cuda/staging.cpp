@@ -23,9 +23,9 @@ bool has_aligned_quads(const Input& tensor, Index channels) {
 }
 
 // Quaternions lose their 8-multiplication form here, so they have to be wider to gain.
-bool is_wide(const Convolution& shape, Index least, const GpuProperties& gpu) {
+bool is_wide(const Convolution& shape, const GpuProperties& gpu) {
   return gpu.architecture >= 80 && gpu.shared_bytes >= shared_bytes(kSquare) &&
-         lesser(shape.inputs, shape.outputs) >= (shape.filter.quaternion ? 128 : least);
+         lesser(shape.inputs, shape.outputs) >= (shape.filter.quaternion ? 128 : 32);
 }
 
 template <class Product>
@@ -56,16 +56,19 @@ bool suits_staging(const Correlation& product, const GpuProperties& gpu) {
   const Convolution& shape = product.shape;
   const Index phases = phase_count(shape.window),
               rows = shape.items * shape.window.targets() / phases;
-  return is_wide(shape, 32, gpu) && phases <= kMostPhases &&
+  return is_wide(shape, gpu) && phases <= kMostPhases &&
          has_aligned_quads(product.source, shape.source_channels()) && rows >= 4 * kTall.rows &&
          2 * shape.groups * blocks(kTall, rows, shape.target_channels()) >= gpu.multiprocessors;
 }
 
 bool suits_staging(const WeightGradient& product, const GpuProperties& gpu) {
   const Convolution& shape = product.shape;
-  return is_wide(shape, 32, gpu) && shape.items * shape.window.targets() >= kLeastTermsInPart &&
-         has_aligned_quads(product.input, shape.inputs) &&
-         has_aligned_quads(product.output_gradient, shape.outputs);
+  const Index most_parts = shape.items * shape.window.targets() / kLeastTermsInPart;
+  return is_wide(shape, gpu) && has_aligned_quads(product.input, shape.inputs) &&
+         has_aligned_quads(product.output_gradient, shape.outputs) &&
+         2 * most_parts * shape.groups *
+                 blocks(kSquare, shape.window.taps() * shape.inputs, shape.outputs) >=
+             gpu.multiprocessors;
 }
 
 void record_staged(Recorder& recorder, const Correlation& product, PackedWeights layout,

@@ -139,8 +139,9 @@ void record_weight_gradient(Recorder& recorder, const WeightGradient& product, f
   const auto [layout, partials, has_bias] = recorder.backend()->weight_gradient(recorder, product);
   const Index outputs = shape.groups * shape.outputs / (shape.filter.quaternion ? 4 : 1);
   const Accumulator gradient = recorder.accumulator(weights);
-  // With many parts, a GPU needs its teams to share them out.
-  if (shape.has_real_rows() && (layout.parts <= 4 || !recorder.backend()->is_gpu())) {
+  // Unless there are many weights and few parts, a GPU needs the other form's many threads.
+  const bool is_large = layout.parts <= 4 && layout.count() >= layout.parts << 19;
+  if (shape.has_real_rows() && (is_large || !recorder.backend()->is_gpu())) {
     const Index taps = shape.window.taps(), length = shape.inputs * taps;
     std::vector<int> rows(round_up(length, 4));
     for (Index k = 0; k < length; ++k) rows[k] = int(k % taps * shape.inputs + k / taps);

@@ -2,8 +2,48 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 namespace caffe {
+namespace {
+
+// The free stretches of an arena, the last of which is endless.
+class Gaps {
+ public:
+  Gaps() { add(0, Index(1) << 62); }
+
+  // From the smallest that fits.
+  Index take(Index bytes) {
+    const auto [size, start] = *by_size_.lower_bound({bytes, 0});
+    remove(start);
+    if (size > bytes) add(start + bytes, size - bytes);
+    return start;
+  }
+
+  void give(Index start, Index bytes) {
+    if (sizes_.contains(start + bytes)) bytes += remove(start + bytes);
+    if (const auto next = sizes_.lower_bound(start);
+        next != sizes_.begin() && std::prev(next)->first + std::prev(next)->second == start) {
+      start = std::prev(next)->first;
+      bytes += remove(start);
+    }
+    add(start, bytes);
+  }
+
+ private:
+  void add(Index start, Index bytes) { by_size_.emplace(sizes_[start] = bytes, start); }
+
+  Index remove(Index start) {
+    const Index bytes = sizes_.extract(start).mapped();
+    by_size_.erase({bytes, start});
+    return bytes;
+  }
+
+  std::map<Index, Index> sizes_;  // by start
+  std::set<std::pair<Index, Index>> by_size_;
+};
+
+}  // namespace
 
 std::vector<Step> prune_dead_steps(std::vector<Step> steps, const BufferSet& kept) {
   BufferSet needed = kept;
@@ -68,34 +108,29 @@ std::vector<Wave> group_into_waves(std::vector<Step> steps) {
 }
 
 Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept) {
-  std::unordered_map<const Buffer*, const Wave*> last_use;
-  for (const Wave& wave : waves) {
-    for (const Step& step : wave) {
-      for (const Access& access : step.accesses) last_use[access.buffer.get()] = &wave;
+  std::unordered_map<const Buffer*, size_t> last_use;
+  for (size_t w = 0; w < waves.size(); ++w) {
+    for (const Step& step : waves[w]) {
+      for (const Access& access : step.accesses) last_use[access.buffer.get()] = w;
     }
   }
 
   Arena arena;
+  Gaps gaps;
   BufferSet seen = kept;
-  std::map<Index, const Buffer*> occupied;
-  const auto size_of = Arena::size_of;
-  for (const Wave& wave : waves) {
-    for (const Step& step : wave) {
+  std::vector<std::vector<const Buffer*>> ending(waves.size());
+  for (size_t w = 0; w < waves.size(); ++w) {
+    for (const Step& step : waves[w]) {
       for (const Access& access : step.accesses) {
         const Buffer* const buffer = access.buffer.get();
         // A buffer that is read before it is written must keep its zeros.
         if (!seen.insert(buffer).second || !buffer->hidden() || !access.writes) continue;
-        Index offset = 0;
-        for (const auto& [start, other] : occupied) {
-          if (offset + size_of(buffer) <= start) break;
-          offset = start + size_of(other);
-        }
-        occupied[offset] = buffer;
-        arena.offsets[buffer] = offset;
-        arena.bytes = greater(arena.bytes, offset + size_of(buffer));
+        const Index offset = arena.offsets[buffer] = gaps.take(Arena::size_of(buffer));
+        arena.bytes = greater(arena.bytes, offset + Arena::size_of(buffer));
+        ending[last_use[buffer]].push_back(buffer);
       }
     }
-    std::erase_if(occupied, [&](const auto& entry) { return last_use[entry.second] == &wave; });
+    for (const Buffer* buffer : ending[w]) gaps.give(arena.offsets[buffer], Arena::size_of(buffer));
   }
   return arena;
 }

@@ -81,7 +81,7 @@ void bind_blob(nb::module_& m) {
                      const std::vector<Index>& sizes = self.blob->shape();
                      return nb::typed<nb::tuple, Index, nb::ellipsis>(nb::tuple(nb::cast(sizes)));
                    })
-      .def_prop_ro("_shape_before_flatten",
+      .def_prop_ro("shape_before_flatten",
                    [](const BlobHandle& self) {
                      return std::vector<Index>(self.blob->shape_before_flatten());
                    })

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,16 +86,14 @@ def _theirs(shape: tuple[int, ...], model: Any, mode: str) -> float:
         [],
     )
     layouts = {4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(len(shape), [])
+
+    def both_passes(x: Any, gradient: Any) -> None:
+        torch.autograd.grad(compute(x), [x, *model.parameters()], gradient)
+
     for layout in [torch.contiguous_format, *layouts]:
         x = torch.randn(shape, device=place()).contiguous(memory_format=layout).requires_grad_()
         gradient = torch.randn_like(compute(x))
-        runs.append(
-            repeated(
-                lambda x=x, dy=gradient: torch.autograd.grad(
-                    compute(x), [x, *model.parameters()], dy
-                )
-            )
-        )  # type: ignore[misc]
+        runs.append(repeated(partial(both_passes, x, gradient)))
     return min(seconds_each(*runs))
 
 

@@ -49,7 +49,7 @@ def seconds_each(*runs: Run) -> list[float]:
     for run in runs:
         run(2)
         counts.append(max(int(TRIAL_SECONDS / timed(run, max(int(0.02 / timed(run, 1)), 1))), 1))
-    trials = []
+    trials: list[list[float]] = []
     for _ in range(TRIALS):
         trials.append([])
         for run, count in zip(runs, counts, strict=True):

@@ -1,6 +1,7 @@
 """Peak memory in training, at the usual batch size and at larger ones."""
 
 import argparse
+from functools import partial
 
 from benchmarks import resnets, subjects
 from benchmarks.measuring import Run, Table, peak_bytes, place
@@ -26,10 +27,8 @@ def _measure(name: str, batch: int, modes: list[str]) -> list[float]:
     def peer(mode: str) -> Run:
         return subjects.peer_runs(lambda: case.peer(net), mode, net.blobs["data"].shape, True)[0]
 
-    sizes = [
-        peak_bytes(lambda: subjects.trainer(case.project).step),
-        *(peak_bytes(lambda m=mode: peer(m)) for mode in modes),
-    ]  # type: ignore[misc]
+    sizes = [peak_bytes(lambda: subjects.trainer(case.project).step)]
+    sizes += [peak_bytes(partial(peer, mode)) for mode in modes]
     return [size / 2**20 for size in sizes]
 
 

@@ -47,14 +47,7 @@ def run(_: argparse.Namespace) -> None:
     study.invent_data()
     solver = subjects.write(study.project_of("cifar10/FQReLU-QIP-1"))
     solver.write_text(solver.read_text().replace("max_iter: 0", "max_iter: 1"))
-    train = (
-        "-m",
-        "caffe",
-        "train",
-        "--solver",
-        str(solver),
-        "--cpu" if place() == "cpu" else "--gpu=0",
-    )
+    train = subjects.train_arguments(solver)
     table, first = (
         Table("Seconds", "Until", "qcaffe", "PyTorch", "Speed-up"),
         _seconds("-c", PEER.format(place())),

@@ -65,11 +65,8 @@ def predictor(solver: caffe.Solver) -> caffe.Net:
     return _with_batch(net)
 
 
-def command_seconds(project: models.Project, estimate: float) -> float:
-    """From the rates that `caffe train` logs, after the first interval."""
-    solver = write(project, max(int(TRIAL_SECONDS / estimate), 2))
-    command = [
-        sys.executable,
+def train_arguments(solver: Path) -> list[str]:
+    return [
         "-m",
         "caffe",
         "train",
@@ -77,6 +74,12 @@ def command_seconds(project: models.Project, estimate: float) -> float:
         str(solver),
         "--cpu" if place() == "cpu" else "--gpu=0",
     ]
+
+
+def command_seconds(project: models.Project, estimate: float) -> float:
+    """From the rates that `caffe train` logs, after the first interval."""
+    solver = write(project, max(int(TRIAL_SECONDS / estimate), 2))
+    command = [sys.executable, *train_arguments(solver)]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return 1 / statistics.median(map(float, re.findall(r"\((\S+) iter/s", log)[2:]))
 

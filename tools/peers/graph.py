@@ -23,7 +23,7 @@ def _first_scores(x: Tensor, count: int) -> Tensor:
 
 
 def _module(layer: Message, bottom: tuple[int, ...], top: tuple[int, ...]) -> Callable[..., Tensor]:
-    features = bottom and torch.Size(bottom[1:]).numel()
+    features = torch.Size(bottom[1:]).numel()
     module: Any
     match layer.type:
         case "Convolution" | "QuaternionConvolution":

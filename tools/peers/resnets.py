@@ -16,7 +16,7 @@ class ResNet(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.family: Family
         self.family, counts = RESNETS[name]
-        family, self.pools, self.blocks = self.family, size > SMALL_IMAGE, []
+        family, self.pools, self.blocks = self.family, size > SMALL_IMAGE, list[tuple[str, int]]()
         kernel, stride = (family.stem_kernel, 2) if self.pools else (3, 1)
         self.add_convolution("stem", 3 + family.quaternion, family.stem, kernel, stride)
         channels, size = family.stem, -(-size // stride**2)

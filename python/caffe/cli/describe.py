@@ -26,7 +26,7 @@ def multiply_adds(net: Net, index: int) -> int:
         return inputs * net._blobs[wiring.top[0]].count
     if layer.type == "AxialAttention":
         top = net._blobs[wiring.top[0]]
-        length = top.shape[2 + param.axial_attention_param.axis]
+        length = top.shape[2 + int(param.axial_attention_param.axis)]
         return top.count * (4 * layer.blobs[0].shape[1] + 7 * length) // 2
     if layer.type == "PHM":
         n, _, inputs = layer.blobs[1].shape

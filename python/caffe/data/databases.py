@@ -36,7 +36,7 @@ class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def value(self, index: int) -> bytes:
+    def values(self, indices: Iterable[int]) -> list[bytes]:
         raise NotImplementedError
 
     def describe(self, index: int) -> str:
@@ -54,17 +54,22 @@ class _Lmdb(Database):
             needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
             if (path / "data.mdb").stat().st_size < needed:
                 raise Error(f"the LMDB {path} is cut short")
-            check = [sys.executable, "-P", Path(__file__).with_name("lmdb_check.py"), path]
-            if subprocess.run(check, capture_output=True).returncode:
+            check = [
+                sys.executable,
+                "-P",
+                str(Path(__file__).with_name("lmdb_check.py")),
+                str(path),
+            ]
+            if subprocess.run([*check, *sys.path], capture_output=True).returncode:
                 raise Error(f"the LMDB {path} is damaged")
             with environment.begin() as transaction:
                 self.keys = list(transaction.cursor().iternext(values=False))
         except lmdb.Error as error:
             raise Error(f"cannot read the LMDB {path}: {error}") from None
 
-    def value(self, index: int) -> bytes:
+    def values(self, indices: Iterable[int]) -> list[bytes]:
         with self._environment.begin() as transaction:
-            return bytes(transaction.get(self.keys[index], b""))
+            return [transaction.get(self.keys[index], b"") for index in indices]
 
 
 class _LevelDb(Database):
@@ -76,8 +81,8 @@ class _LevelDb(Database):
         except _plyvel().Error as error:
             raise Error(f"cannot read the LevelDB {path}: {error}") from None
 
-    def value(self, index: int) -> bytes:
-        return bytes(self._database.get(self.keys[index]))
+    def values(self, indices: Iterable[int]) -> list[bytes]:
+        return [self._database.get(self.keys[index]) for index in indices]
 
 
 # A process may have each database open only once.

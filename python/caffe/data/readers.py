@@ -1,8 +1,11 @@
 """The records of a database, an image list, class folders or an array, one at a time."""
 
+import math
 import re
+from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
@@ -13,7 +16,7 @@ from caffe.data.folders import Listing
 from caffe.errors import at_place
 from caffe.files import read_bytes
 from caffe.proto import Message, caffe_pb2
-from caffe.proto.arrays import datum_to_array
+from caffe.proto.arrays import array_to_datum, datum_to_array
 
 Record = tuple[NDArray[Any], int]
 
@@ -46,7 +49,7 @@ class DatabaseReader:
 
     def _datum(self, index: int) -> Message:
         try:
-            return caffe_pb2.Datum.FromString(self._database.value(index))
+            return caffe_pb2.Datum.FromString(self._database.values([index])[0])
         except DecodeError:
             raise Error(f"{self.describe(index)} is not a Datum") from None
 
@@ -61,6 +64,29 @@ class DatabaseReader:
         except Error as error:
             raise Error(f"{self.describe(index)}: {error}") from None
         return image, datum.label
+
+    def read_alike(
+        self, indices: Sequence[int], shape: tuple[int, ...]
+    ) -> tuple[NDArray[Any], list[int]] | None:
+        """Raw bytes of one shape, without parsing each record. None unless they all are that."""
+        size, values = math.prod(shape), self._database.values(indices)
+        header = array_to_datum(np.zeros(shape, np.uint8)).SerializeToString()[:-size]
+        start, end = len(header), len(header) + size
+        if not all(len(value) >= end and value.startswith(header) for value in values):
+            return None
+        endings = [value[end:] for value in values]
+        try:
+            rests = {ending: caffe_pb2.Datum.FromString(ending) for ending in set(endings)}
+        except DecodeError:
+            return None
+        if any(
+            rest.encoded or rest.data or rest.channels or rest.height or rest.width
+            for rest in rests.values()
+        ):
+            return None
+        labels = {ending: rest.label for ending, rest in rests.items()}
+        pixels = np.frombuffer(b"".join([value[start:end] for value in values]), np.uint8)
+        return pixels.reshape(-1, *shape), [labels[ending] for ending in endings]
 
 
 class ImageListReader:

@@ -64,7 +64,15 @@ class _Batches:
             return self._cropping(image, pick[1]), label
 
     def read(self, picks: Picks, any_shape: bool = False) -> Batch:
-        if self._reader.decodes:
+        reader = self._reader
+        is_raw = not (reader.decodes or self._cropping) and self.dtype == np.uint8
+        if (
+            is_raw
+            and isinstance(reader, DatabaseReader)
+            and (alike := reader.read_alike([index for index, _ in picks], self.shape))
+        ):
+            return alike[0], np.array(alike[1], np.float32)
+        if reader.decodes:
             with ThreadPoolExecutor(_core.cpu_threads()) as pool:
                 records = list(pool.map(self._record, picks))
         else:

@@ -180,7 +180,7 @@ def deploy(
     for layer in layers:
         if layer.param.type in ("QFC", "PHM"):
             shape, axis = layer.bottom_shapes[0], layer.param.inner_product_param.axis
-            unflattened = net.blobs[layer.param.bottom[0]]._shape_before_flatten
+            unflattened = net.blobs[layer.param.bottom[0]].shape_before_flatten
             layer.input_channels = (unflattened if axis % len(shape) == 1 else shape)[
                 axis % len(shape)
             ]

@@ -1,6 +1,5 @@
 """One checked ONNX file, whose batch size is left open."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -90,6 +89,7 @@ def _affine(op: Nodes, x: str, scale: float, shift: float) -> str:
 
 def _broadcast(op: Nodes, layer: Layer) -> str:
     """Scale, Bias and PReLU."""
+    y: str
     kind, (y, *others), shape = layer.param.type, layer.param.bottom, layer.bottom_shapes[0]
     axis = 1 if kind == "PReLU" else getattr(layer.param, f"{kind.lower()}_param").axis
     spanned = layer.bottom_shapes[1] if others else layer.blobs[0].shape
@@ -168,7 +168,7 @@ def _convert(op: Nodes, layer: Layer) -> str | Sequence[str]:
             return y if power == 1 else op("Pow", y, power)
         case "Softmax":
             return op("Softmax", x, axis=param.softmax_param.axis)
-        case "Flatten" | "Reshape" if top[:1] == layer.bottom_shapes[0][:1] and math.prod(top):
+        case "Flatten" | "Reshape" if top[:1] == layer.bottom_shapes[0][:1] and 0 not in top:
             return op.reshape(x, top[1:])
         case "Concat":
             return op("Concat", *param.bottom, axis=_joined_axis(layer, "concat"))
@@ -189,7 +189,7 @@ def _convert(op: Nodes, layer: Layer) -> str | Sequence[str]:
 
 
 def files(net: Deployed) -> dict[str, bytes]:
-    op, inputs, shapes = Nodes(net.names()), [], {}
+    op, inputs, shapes = Nodes(net.names()), [], dict[str, tuple[int, ...]]()
     for layer in net.layers:
         param, op.stem = layer.param, layer.param.name
         shapes |= dict(zip(param.top, layer.top_shapes, strict=True))
