@@ -10,7 +10,7 @@ SAMPLES = {
     "attention": "random_shape and on-2-True",
     "products": "wide and gpu-tf32 and (settings0 or settings2)",
     "toolbox": "test_batch_norm and on-shape0-WHITEN",
-    "recovery": "divergence and False-1",
+    "recovery": "divergence and 1-False",
 }
 
 

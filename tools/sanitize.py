@@ -1,6 +1,6 @@
-"""Build with AddressSanitizer and UBSan, then run the fuzzer, or else pytest with these arguments.
+"""Build with AddressSanitizer and UBSan, then run the fuzzer, or Python with these arguments.
 
-With EMULATE_GPU=1 the GPU's kernels are built the same way.
+With EMULATE_GPU=1 and `-m pytest`, the GPU's kernels are built the same way.
 """
 
 import os
@@ -34,5 +34,5 @@ if __name__ == "__main__":
     }
     run(
         FOLDER / "venv/bin/python",
-        *(["-m", "pytest", *sys.argv[1:]] if sys.argv[1:] else ["tools/fuzz.py"]),
+        *(sys.argv[1:] or ["tools/fuzz.py"]),
     )

@@ -4,12 +4,16 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from caffe._core import Error
 
 StrPath: TypeAlias = str | os.PathLike[str]
+
+_CHUNK = 1 << 20
 
 
 def cache_folder(variable: str, name: str) -> Path:
@@ -21,7 +25,12 @@ def cache_folder(variable: str, name: str) -> Path:
 def read_bytes(path: StrPath, size: int = -1) -> bytes:
     try:
         with Path(path).open("rb") as file:
-            return file.read(size)
+            if size <= _CHUNK:
+                return file.read(size)
+            # One read would set aside the whole size, however short the file.
+            return b"".join(islice(iter(partial(file.read, _CHUNK), b""), size // _CHUNK + 1))[
+                :size
+            ]
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
@@ -48,17 +57,17 @@ def read_lines(path: StrPath) -> list[tuple[int, str]]:
 def replacing(path: StrPath) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all."""
     target = Path(path)
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    unfinished = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("w+b") as file:
+            with unfinished.open("w+b") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(target)
+            unfinished.replace(target)
         finally:
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
 

@@ -21,7 +21,10 @@ inline Shape spatial_sizes(const Params& params, const std::string& field, const
   if (sizes.size() <= 1) sizes.assign(axes, sizes.empty() ? fallback : Index(sizes[0]));
   require(sizes.axes() == axes, "there are ", sizes.size(), ' ', field, " values for ", axes,
           " spatial axes");
-  for (const Index size : sizes) require(size > 0 || fallback == 0, field, " must be positive");
+  for (const Index size : sizes) {
+    require(size > 0 || fallback == 0, field, " must be positive");
+    require(size <= 1 << 24, field, ' ', size, " is over the limit of 2^24");
+  }
   return sizes;
 }
 

@@ -31,6 +31,7 @@ class ConvolutionLayer : public ProductLayer {
     const Shape weights = (is_transposed() ? Shape{inputs, width * outputs / groups}
                                            : Shape{outputs, width * inputs / groups})
                               .followed_by(kernel);
+    weights.validate();
     create_weights(conv, weights, width * outputs);
     shape_.groups = groups;
     shape_.inputs = weights[1];
