@@ -170,3 +170,20 @@ def test_a_damaged_lmdb_page_is_named():
     Path("db/data.mdb").write_bytes(content[: 3 * 4096] + b"\xfe" * 4096 + content[4 * 4096 :])
     with pytest.raises(caffe.Error, match="the LMDB db is damaged"):
         net_from('layer { type: "Data" top: "x" data_param { source: "db" batch_size: 1 } }')
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_5255_lists_and_prototxts_as_people_save_them(ending):
+    Path("mes données").mkdir()
+    cv2.imwrite("mes données/é 1.png", np.ones((2, 2), np.uint8))
+    lines = {
+        "mes données/list.txt": ["é 1.png 3 ", "", "é 1.png\t4"],
+        "mes données/net.prototxt": [
+            'layer { type: "ImageData" top: "x" top: "y" # note',
+            'image_data_param { source: "mes données/list.txt" root_folder: "mes données" batch_size: 2 } } ',
+            "",
+        ],
+    }
+    for path, content in lines.items():
+        Path(path).write_bytes(ending.join(content).encode("utf-8-sig"))
+    assert caffe.Net("mes données/net.prototxt", caffe.TEST).forward()["y"].tolist() == [3, 4]

@@ -1,5 +1,6 @@
 """Reading and writing whole files."""
 
+import codecs
 import os
 import secrets
 from collections.abc import Iterator, Mapping
@@ -49,7 +50,7 @@ def read_utf8(path: StrPath, most_bytes: int = 256 << 20) -> str:
 
 def read_lines(path: StrPath) -> list[tuple[int, str]]:
     """The numbered lines that are not blank, stripped. Like file names, they may be any bytes."""
-    lines = read_bytes(path).decode("utf-8-sig", "surrogateescape").split("\n")
+    lines = map(os.fsdecode, read_bytes(path).removeprefix(codecs.BOM_UTF8).splitlines())
     return [(number, line.strip()) for number, line in enumerate(lines, start=1) if line.strip()]
 
 

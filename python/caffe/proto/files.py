@@ -1,5 +1,6 @@
 """Prototxt and binary files, with errors that name the file and line."""
 
+import io
 import re
 from dataclasses import dataclass, field
 
@@ -75,6 +76,7 @@ def read_text(path: StrPath, message: Message, allow_unknown_field: bool = False
 
 
 def parse_text(text: str, file: str, message: Message, allow_unknown_field: bool = False) -> Block:
+    text = io.StringIO(text, newline=None).read()  # or a comment would run past a lone \r
     outline = _outline(text, file)
     try:
         text_format.Parse(text, message, allow_unknown_field=allow_unknown_field)
