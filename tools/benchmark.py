@@ -52,14 +52,15 @@ def main() -> None:
     log.setLevel("ERROR")
     os.environ.pop("GLOG_minloglevel", None)  # the command is timed by its log
 
-    arithmetic, traffic = limits()
-    print(f"{device.backend().name}; PyTorch {torch.__version__}")
-    print(
-        f"Limits: {arithmetic / 1e9:,.0f} billion multiply-adds and {traffic / 1e9:,.0f} GB in a "
-        "second"
-    )
     suite = importlib.import_module(f"benchmarks.{options.suite}")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        arithmetic, traffic = limits()
+        print(f"{device.backend().name}; PyTorch {torch.__version__}")
+        print(
+            f"Limits: {arithmetic / 1e9:,.0f} billion multiply-adds and {traffic / 1e9:,.0f} GB "
+            "in a "
+            "second"
+        )
         suite.run(options)
 
 

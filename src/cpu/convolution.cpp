@@ -35,6 +35,23 @@ Panels panels_for(Algebra algebra, Index rows, Index channels) {
           ceil_div(vectors, ceil_div(vectors, kernels().most_vectors)) * lanes};
 }
 
+// A pointwise product between channels-last tensors becomes one with an item for each pixel, so
+// that its chunks fit the cache however large the images are.
+template <class Product>
+Product by_pixel_if_pointwise(const Product& product) {
+  const Index pixels = product.shape.window.targets();
+  bool fits = product.shape.window.taps() == 1;
+  for (const Axis& axis : product.shape.window.axes.items)
+    fits &= axis.stride == 1 && axis.pad == 0;
+  Product flat = product;
+  each_tensor(flat, [&](auto& tensor) {
+    fits &= std::exchange(tensor.item_stride, tensor.pixel_stride) == pixels * tensor.pixel_stride;
+  });
+  flat.shape.items *= pixels;
+  flat.shape.window.axes = {};
+  return fits && pixels > 1 ? flat : product;
+}
+
 // Roughly the cycles of one of a convolution's three products.
 Index work_of(const Convolution& shape, Algebra algebra) {
   const auto& axes = shape.window.axes;
@@ -52,7 +69,8 @@ float* thread_scratch(Index floats) {
   return static_cast<float*>(memory.get());
 }
 
-void record_correlation(Recorder& recorder, const Correlation& product, int threads) {
+void record_correlation(Recorder& recorder, const Correlation& given, int threads) {
+  const Correlation product = by_pixel_if_pointwise(given);
   const Convolution& shape = product.shape;
   const Window& window = shape.window;
   const Algebra algebra = algebra_for(shape);
@@ -95,8 +113,9 @@ void record_correlation(Recorder& recorder, const Correlation& product, int thre
                {kernels().correlate, chunks * shares, work_of(shape, algebra)}, {});
 }
 
-Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradient& product,
+Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradient& given,
                                          int threads) {
+  const WeightGradient product = by_pixel_if_pointwise(given);
   const Convolution& shape = product.shape;
   const Algebra algebra = algebra_for(shape);
   Window padded = shape.window;

@@ -2,19 +2,21 @@
 
 import ctypes
 import gc
+import os
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import numpy as np
 import torch
 
 import caffe
 from caffe import device
+from caffe import layers as L
 from caffe.cli.describe import multiply_adds
 
 TRIALS = 5
@@ -80,19 +82,27 @@ def peak_bytes(create: Callable[[], Run]) -> int:
 
 @cache
 def limits() -> tuple[float, float]:
-    """The multiply-adds in a second of a large matrix product, and the bytes of a large copy."""
+    """The multiply-adds in a second of a large matrix product, by whichever of PyTorch and qcaffe
+    is faster, and the bytes in a second of a large copy."""
     torch.backends.cuda.matmul.allow_tf32 = True
-    # NumPy's BLAS comes nearer to a CPU's peak than PyTorch's.
-    matrix = (
-        torch.ones(8192, 8192, device="cuda")
-        if place() == "cuda"
-        else np.ones((2048, 2048), np.float32)
+    rows, side = (8192, 8192) if place() == "cuda" else (6144, 512)
+    spec = caffe.NetSpec()
+    spec.x = L.Input(shape={"dim": [rows, side]})
+    spec.y = L.InnerProduct(spec.x, num_output=side)
+    Path("product.prototxt").write_text(str(spec.to_proto()))
+    with mock.patch.dict(os.environ, CAFFE_PLAN="off"):  # which would copy the input each time
+        net = caffe.Net("product.prototxt", caffe.TEST)
+    matrix, (source, target) = (
+        torch.ones(rows, side, device=place()),
+        torch.ones(2, 1 << 26, device=place()),
     )
-    source, target = torch.ones(2, 1 << 26, device=place())
-    product, copy = seconds_each(
-        repeated(lambda: matrix @ matrix), repeated(lambda: target.copy_(source))
+    actions = (
+        partial(net._forward, 1, 1),
+        lambda: matrix @ matrix[:side],
+        lambda: target.copy_(source),
     )
-    return len(matrix) ** 3 / product, 8 * source.numel() / copy
+    *products, copy = seconds_each(*map(repeated, actions))
+    return rows * side**2 / min(products), 8 * source.numel() / copy
 
 
 def share_of_limit(net: caffe.Net, seconds: float, training: bool) -> str:
