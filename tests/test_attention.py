@@ -73,6 +73,8 @@ def test_random_shape(seed, training, device, plan):
     heads, size = [(8, 8), (1, 2), (3, 6), (4, 4), (8, 16), (5, 10), (12, 2), (2, 24)][seed]
     axis, interleaves = ("HEIGHT", "WIDTH")[seed % 2], seed in (0, 3, 6)
     shape = [int(n) for n in rng.integers((1, 1, 2, 2), (4, 20, 14, 14))]
+    if seed == 1:
+        shape[2:] = 2, 125  # more weights than a GPU's shared memory holds
     net = attention_net(
         shape,
         caffe.TRAIN if training else caffe.TEST,

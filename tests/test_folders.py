@@ -118,6 +118,13 @@ def test_validation_labels_follow_the_training_classes():
         data_net(str(root / "val"), 2, crop_size=8)
 
 
+def test_training_mixes_the_classes_and_a_whole_set_is_no_source():
+    labels = data_net(f"{photos()}/train", 12, caffe.TRAIN, crop_size=8).forward()["label"].tolist()
+    assert labels != sorted(labels) == [0] * 4 + [1] * 4 + [2] * 4
+    with pytest.raises(caffe.Error, match="parts of a data set, not classes"):
+        data_net(photos(), 1, crop_size=8)
+
+
 @pytest.mark.parametrize("keep", [0, 20, -300])
 def test_an_unreadable_file_is_named(keep, rng):
     broken = Path(photos(), "train/green/001.JPEG")

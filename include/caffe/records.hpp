@@ -24,6 +24,9 @@ struct Records {
   // Set when the records may differ in shape, which only batches of one allow.
   std::function<std::vector<Index>(Index)> shape_of = {};
 
+  // Training shuffles these unless told not to, since in order each batch would have one class.
+  bool sorted_by_class = false;
+
   void make_resident();
   Index bytes_of(const Shape& record) const { return record.count() * (floats ? 4 : 1); }
 };

@@ -66,7 +66,7 @@ class Solver:
         self._snapshots = snapshots.Snapshots(settings.snapshot_prefix())
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._slice = 1
-        self._stopping = False
+        self._stopping = self._has_checked_folder = False
         self._recent_losses: deque[float] = deque(maxlen=param.average_loss)
         self._last_display = (0, time.perf_counter())
         log.info("Solver scaffolding done.")
@@ -88,10 +88,10 @@ class Solver:
         """Returns whether it was asked to stop."""
         param = self.param
         self._recent_losses.clear()
-        if not self.net._has_run:
-            self.net._check_once()
-            if param.snapshot:
-                self._snapshots.check_writable()
+        self.net._check_once()
+        if param.snapshot and not self._has_checked_folder:
+            self._snapshots.check_writable()
+            self._has_checked_folder = True
         while self.iter < end and not self._stopping:
             if self._is_due(param.test_interval) and (self.iter > 0 or param.test_initialization):
                 self._test_all()

@@ -82,6 +82,7 @@ void bind_descriptions(nb::module_& m) {
               "colour: ColourOrder, read: collections.abc.Callable[..., object]) -> None"))
       .def_prop_ro("shape", [](const Records& self) { return std::vector<Index>(self.shape); })
       .def_ro("colour", &Records::colour)
+      .def_rw("sorted_by_class", &Records::sorted_by_class)
       .def_rw("shape_of", &Records::shape_of)
       .def("make_resident", &Records::make_resident);
 

@@ -44,6 +44,11 @@ def list_folder(folder: Path, most_in_class: int | None = None) -> Listing:
     """Classes are numbered by name, and those of a held-out folder as in `train` beside it."""
     training = folder.absolute().with_name("train")
     own = class_names(folder)
+    if "train" in own and set(own).intersection(_HELD_OUT) and class_names(folder / "train"):
+        raise Error(
+            f"{folder} holds the parts of a data set, not classes. Give {folder / 'train'} or "
+            "another part"
+        )
     classes = class_names(training) if folder.name in _HELD_OUT and training.is_dir() else own
     if unknown := sorted(set(own) - set(classes)):
         raise Error(f"{folder} has classes that the training set lacks: {', '.join(unknown)}")
@@ -53,7 +58,7 @@ def list_folder(folder: Path, most_in_class: int | None = None) -> Listing:
         for file in _images_in(folder, name)[:most_in_class]
     ]
     if not files:
-        raise Error(f"{folder} has no class folders with images in them")
+        raise Error(f"{folder} is no database, and has no class folders with images in them")
     return Listing(str(folder), classes, files)
 
 

@@ -92,6 +92,7 @@ class _Batches:
         records = _core.Records(
             reader.count, self.shape, self.dtype != np.uint8, reader.colour, ahead.get
         )
+        records.sorted_by_class = isinstance(reader, FolderReader)
         if any_shape:
             records.shape_of = lambda index: reader.read(index)[0].shape
         return records

@@ -102,7 +102,9 @@ class DataLayer : public Layer {
     const Params& own = params().message(is_list() ? "image_data_param" : "data_param");
     batch_ = own.integer("batch_size");
     require(batch_ > 0, "batch_size is missing or zero");
-    order_ = {source().count, own.flag("shuffle"), is_list() ? own.integer("rand_skip") : 0};
+    const bool shuffles = own.has("shuffle") ? own.flag("shuffle")
+                                             : source().sorted_by_class && phase() == Phase::kTrain;
+    order_ = {source().count, shuffles, is_list() ? own.integer("rand_skip") : 0};
     create_cursor();
     shape_ = source().shape;
     pixels_ = source().pixels;
