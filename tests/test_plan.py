@@ -112,7 +112,8 @@ def both(monkeypatch, create):
     made = []
     for mode in ("on", "off"):
         monkeypatch.setenv("CAFFE_PLAN", mode)
-        caffe.set_random_seed(5)
+        # With this seed no gate's input is within rounding of zero, where gradients jump.
+        caffe.set_random_seed(6)
         made.append(create())
     return made
 

@@ -5,6 +5,7 @@ It needs PyTorch, and ONNX Runtime for the latency suite. Nothing is downloaded.
 
 import argparse
 import contextlib
+import faulthandler
 import importlib
 import os
 import tempfile
@@ -49,6 +50,7 @@ def main() -> None:
     options.folder = Path.cwd()
     if device.has_gpu() and not options.cpu:
         caffe.set_mode_gpu()
+    faulthandler.enable()  # torch.compile crashes on some random nets
     log.setLevel("ERROR")
     os.environ.pop("GLOG_minloglevel", None)  # the command is timed by its log
 
@@ -58,8 +60,7 @@ def main() -> None:
         print(f"{device.backend().name}; PyTorch {torch.__version__}")
         print(
             f"Limits: {arithmetic / 1e9:,.0f} billion multiply-adds and {traffic / 1e9:,.0f} GB "
-            "in a "
-            "second"
+            "in a second"
         )
         suite.run(options)
 
