@@ -110,6 +110,34 @@ def test_wide_convolution(kind, items, channels, outputs, size, kernel, settings
     check_convolution(kind, rng, tolerance, items, channels, outputs, size, kernel, **settings)
 
 
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("kind", ["QuaternionConvolution", "Convolution"])
+def test_wide_rows_of_tall_images(kind, seed, tolerance):
+    """The CPU multiplies these in Winograd strips, and shares an image out in bands."""
+    rng = np.random.default_rng(seed)
+    caffe.set_num_threads(1 + seed % 5)
+    kernel, is_volume = [int(rng.integers(1, 4)), 2 + seed % 6], seed % 7 == 0
+    window = {
+        "kernel": kernel,
+        "size": [int(rng.integers(5, 9 if is_volume else 50)), int(rng.integers(14, 24))],
+        "stride": [int(rng.choice([1, 1, 2, 3])), 1],
+        "pad": [int(rng.integers(4)), int(rng.integers(kernel[1] + 2))],
+        "dilation": [int(rng.choice([1, 1, 2])), 1],
+    }
+    depth = {"kernel": 2, "size": 3, "stride": 1, "pad": 1, "dilation": 1}
+    channels, outputs = rng.integers(9, 20, 2) * (3 if kind == "Convolution" else 1)
+    check_convolution(
+        kind,
+        rng,
+        tolerance,
+        items=1 + seed % 3,
+        channels=int(channels),
+        outputs=int(outputs),
+        group=1 + seed % 4 // 3,
+        **{name: [depth[name]] * is_volume + value for name, value in window.items()},
+    )
+
+
 @pytest.mark.parametrize("seed", range(9))
 def test_quaternion_deconvolution(seed, tolerance, plan):
     """It is the input gradient of a convolution with the conjugate weights."""

@@ -1,296 +1,275 @@
 // Built once for each instruction set, with CAFFE_KERNELS naming the result.
 #include "caffe/contiguous.hpp"
-#include "cpu/tile.hpp"
+#include "cpu/packing.hpp"
 
 namespace caffe::cpu {
 namespace {
 
-// Floats in a packed operand for each real channel.
-template <int Element>
-constexpr int kGrowth = Element == 1 ? 1 : 2;
+constexpr Index kRunFloats = 4096;  // of a panel, to stay in the first-level cache
 
-// The real channels of a panel, without its padding.
-template <int Element>
-CAFFE_INLINE Range channels_of(const Panels& panels, Index panel, Index channels) {
-  const Index first = panel * panels.panel_floats / kGrowth<Element>;
-  return {first, lesser(panels.width(panel) / kGrowth<Element>, channels - first), 1};
+// Whether one offset finds a quad in all of an output's tensors, as it nearly always does in a
+// plan.
+CAFFE_INLINE bool is_flat(const Output& to) {
+  const Tensor<float>& first = to.tensor;
+  bool result = first.channels % 4 == 0;
+  each_tensor(to, [&](const auto& tensor) {
+    result &=
+        !tensor.data || (tensor.channel_stride == 1 && tensor.pixel_stride == first.pixel_stride &&
+                         tensor.item_stride == first.item_stride);
+  });
+  return result;
 }
 
-CAFFE_INLINE void zero(float* to, Index count) { __builtin_memset(to, 0, count * sizeof(float)); }
+// Calls take(k, sums) for each of a strip's results, from a row of sums in each point's plane.
+template <int Element, int L, class Take>
+CAFFE_INLINE void finish_strip(const float* row, Index plane, Index channel, Index count,
+                               Take take) {
+  Strip<L> values;
+  CAFFE_UNROLL
+  for (int point = 0; point < kPoints; ++point)
+    values[point] = load_sums<Element, L>(row + point * plane, channel);
+  Strip<L> results;
+  sum_powers(values, count, [&](int k, Pack<L> sums) { results[k] = sums; });
+  for (Index k = 0; k < count; ++k) take(k, results[k]);
+}
 
-// Whole vectors of plain real weights, by transposing squares.
-CAFFE_INLINE void pack_real_rows(const PackWeightsJob& job, Index group, Range sources,
-                                 Range targets, float* panel, Index width) {
-  const Convolution& shape = job.shape;
-  const Index taps = shape.window.taps(), length = shape.filter.output_stride;
-  const float* const blob = job.weights + group * shape.outputs * length;
-  Array<Vector, kLanes> square;
-  for (Index t = 0; t < targets.count; t += kLanes) {
-    if (!shape.window.transposed) {
-      Index source = sources.first, tap = 0;
-      for (Index k = sources.first * taps; k < (sources.first + sources.count) * taps;
-           k += kLanes) {
-        for (int i = 0; i < kLanes; ++i)
-          square[i] = Vector::load(blob + (targets.first + t + i) * length + k);
-        transpose(square);
-        for (int i = 0; i < kLanes; ++i) {
-          square[i].store(panel + (tap * shape.inputs + source) * width + t);
-          if (++tap == taps) tap = 0, ++source;
-        }
-      }
-      continue;
-    }
-    for (Index source = sources.first; source < sources.first + sources.count; ++source) {
-      const float* const from = blob + source * length + (targets.first + t) * taps;
-      for (Index tap = 0; tap < taps; ++tap) {
-        float* const to = panel + (tap * shape.outputs + source) * width + t;
-        if (taps == 1) Vector::load(from).store(to);
-        for (int i = 0; taps > 1 && i < kLanes; ++i) to[i] = from[i * taps + tap];
-      }
-    }
+// Rows of one pixel class, which are multiplied by one panel together.
+struct Block {
+  Index count;
+  const float* sources[kMostBlockRows];
+  Index items[kMostBlockRows], pixels[kMostBlockRows], offsets[kMostBlockRows];  // of the results
+  Index widths[kMostBlockRows];  // the pixels left in the image's row, which may cut a strip short
+};
+
+CAFFE_INLINE void prefetch(const Output& to, Index offset, Index count) {
+  for (const float* data : {(const float*)to.tensor.data, to.addend.data, to.gating_outputs.data}) {
+    for (Index c = 0; data && c < count; c += 16) __builtin_prefetch(data + offset + c);
   }
 }
 
+// A run of the panel's rows stays in the first-level cache for all of a block's tiles.
 template <int Element>
-CAFFE_INLINE void run(const PackWeightsJob& job, Index unit) {
-  const Convolution& shape = job.shape;
-  const Index sources = elements(job.algebra, shape.source_channels());
-  const Index blocks = ceil_div(sources, PackWeightsJob::kBlock);
-  const Index begin = unit % blocks * PackWeightsJob::kBlock;
-  const Index end = lesser(begin + PackWeightsJob::kBlock, sources);
-  const Index panel = unit / blocks % job.panels.count();
-  const Index group = unit / blocks / job.panels.count(), width = job.panels.width(panel);
-  const Range targets = channels_of<Element>(job.panels, panel, shape.target_channels());
-  const Index count = Element == 1 ? targets.count : targets.count / 4;
-  float* const first = job.packed + group * job.panels.size() + job.panels.start(panel);
-  if (Element == 1 && shape.has_real_rows() && (end - begin) % kLanes == 0 && count % kLanes == 0) {
-    return pack_real_rows(job, group, {begin, end - begin, 1}, targets, first, width);
-  }
-  for (Index tap = 0; tap < shape.window.taps(); ++tap) {
-    const auto row = [&](Index source) { return first + (tap * sources + source) * width; };
-    const auto pack = [&](Index source, Index i) {
-      if constexpr (Element == 1) {
-        row(source)[i] = shape.real_weight(job.weights, group, targets.first + i, source, tap);
-      } else {
-        const Quad w =
-            shape.quaternion_weight(job.weights, group, targets.first / 4 + i, source, tap);
-        store_mixed(mix_left(w), row(source) + 8 * i);
+CAFFE_INLINE void multiply_block(const CorrelationJob& job, const Block& block,
+                                 const PixelClass& pixel_class, const float* panel, Index width,
+                                 Index source_plane, float* sums, auto before_last) {
+  const Index points = job.strips.points(), terms = pixel_class.terms;
+  const Index run =
+      block.count <= kTileRows ? terms : ceil_div(terms, greater(terms * width / kRunFloats, 1));
+  const Term* const first = job.tables.terms + pixel_class.first_term;
+  for (Index point = 0; point < points; ++point, sums += job.block_rows * width) {
+    Tile tile{{},   panel + point * quotient(job.panels.rows, points) * width, first, first, {},
+              false};
+    do {
+      tile.last = lesser(tile.first + run, first + terms);
+      const float* const next_run = terms ? tile.panel + (tile.last[-1].row + 1) * width : panel;
+      for (Index row = 0; row < block.count; row += kTileRows) {
+        const Index rows = lesser(block.count - row, kTileRows);
+        for (int r = 0; r < kTileRows; ++r)
+          tile.rows[r] = block.sources[row + r] + point * source_plane;
+        for (Index r = row; tile.last == first + terms && r < row + rows; ++r)
+          before_last(r, point);
+        tile.sums = sums + row * width;
+        tile.ahead = next_run + row / kTileRows % kMostVectors * run * 16;
+        rows <= kShortTileRows ? multiply<Element, kShortTileRows>(tile, width)
+                               : multiply<Element, kTileRows>(tile, width);
       }
-    };
-    for (Index source = begin; source < end; ++source) Vector{}.store(row(source) + width - kLanes);
-    // The inner loop follows the blob's rows, which may all fall in one set of the cache.
-    if (shape.window.transposed) {
-      for (Index source = begin; source < end; ++source) {
-        for (Index i = 0; i < count; ++i) pack(source, i);
-      }
-    } else {
-      for (Index i = 0; i < count; ++i) {
-        for (Index source = begin; source < end; ++source) pack(source, i);
-      }
-    }
+      tile.first = tile.last, tile.accumulate = true;
+    } while (tile.last != first + terms);
   }
 }
 
-// Copies a run of pixels, channels-last, as right-hand factors.
-template <int Element, bool Conjugate>
-CAFFE_INLINE void pack_pixels(Input from, Index item, Index pixel, Index pixels, float* to) {
-  if (from.channel_stride == 1 && from.pixel_stride == from.channels) {
-    from.channels *= pixels;  // one long pixel fills the vectors better
-    pixels = 1;
-  }
-  for (Index p = pixel; p < pixel + pixels; ++p, to += from.channels * kGrowth<Element>) {
-    each_pack<kLanes>(from.channels, [&]<int L>(Index c) {
-      const Pack<L> values = from.load<L>(item, p, c);
-      if constexpr (Element == 1) {
-        Tensor<float>{to, from.channels, 0, 1, 0}.store(0, 0, c, values);
-      } else {
-        store_mixed(mix_right(Conjugate ? conjugate(values) : values), to + 2 * c);
+// Out of line, so that it has the registers to itself: narrow layers spend most of their time here.
+template <int Element, bool Flat, bool InStrips>
+__attribute__((noinline, flatten)) void store_block(const CorrelationJob& job, const Block& block,
+                                                    const float* sums, Index width, Index group,
+                                                    Range channels, const Output& output) {
+  Output to = output;
+  if constexpr (Flat)
+    each_tensor(to,
+                [](auto& tensor) { tensor.channel_stride = 1, tensor.channels = Index(1) << 62; });
+  const Index plane = job.block_rows * width, strip_width = job.strips.width();
+  for (Index first = 0; first < block.count; first += kTileRows) {
+    const Index last = lesser(first + kTileRows, block.count);
+    each_pack<kLanes>(channels.count, [&]<int L>(Index channel) {
+      const Index c = channels.first + channel;
+      const auto [scale, bias] = job.product.affine.at<L>(group, output.tensor.channels, c).items;
+      for (Index r = first; r < last; ++r) {
+        const Index offset = block.offsets[r] + channel, count = block.widths[r];
+        const auto store = [&](Index k, Pack<L> total) {
+          total = total * scale + bias;
+          if (InStrips && k >= count) return;
+          Flat ? to.store(0, 0, offset + k * to.tensor.pixel_stride, total)
+               : to.store(block.items[r], block.pixels[r] + k, c, total);
+        };
+        InStrips ? finish_strip<Element, L>(sums + r * width, plane, channel, strip_width, store)
+                 : store(0, load_sums<Element, L>(sums + r * width, channel));
       }
     });
   }
 }
 
-CAFFE_INLINE void prefetch(const Output& to, Index item, Index pixel, Range channels) {
-  const auto fetch = [&](const auto& tensor) {
-    if (tensor.channel_stride != 1) return;
-    const float* const first = tensor.data + tensor.offset(item, pixel, channels.first);
-    for (Index c = 0; c < channels.count; c += 16) __builtin_prefetch(first + c);
-  };
-  fetch(to.tensor), fetch(to.addend), fetch(to.gating_outputs);
-}
-
 template <int Element>
 CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
   const Convolution& shape = job.product.shape;
+  const Strips& strips = job.strips;
+  const Window window = strips.applied_to(shape.window);
   const Index chunks = ceil_div(shape.items, job.chunk_items);
   const Index share = unit % job.shares, group = unit / job.shares % shape.groups;
-  const Index chunk = unit / job.shares / shape.groups;
+  const Index piece = unit / job.shares / shape.groups, chunk = piece / job.tables.band_count;
+  const Band& band = job.tables.bands[piece % job.tables.band_count];
   const Index first_item = shape.items * chunk / chunks;
   const Index items = shape.items * (chunk + 1) / chunks - first_item;
 
   const Input source = job.product.source.group(group, shape.source_channels());
-  const float* first_source = source.data + first_item * source.item_stride;
-  Index item_stride = source.item_stride;
-  if constexpr (Element > 1) {
-    item_stride = 2 * source.channels * shape.window.sources();
-    float* const mixed = thread_scratch(items * item_stride);
-    for (Index i = 0; i < items; ++i) {
-      pack_pixels<Element, false>(source, first_item + i, 0, shape.window.sources(),
-                                  mixed + i * item_stride);
-    }
-    first_source = mixed;
+  const Index row_sources = window.source_size(2), sources = band.source_rows * row_sources;
+  const bool packs = Element > 1 || strips.used();
+  PackedPixels packed(strips, packed_floats(job.algebra, strips, source.channels),
+                      packs ? items * sources : 0);
+  const Index sum_floats = strips.points() * job.block_rows * job.panels.panel_floats;
+  float* const sums = thread_scratch(sum_floats + packed.floats());
+  packed.data = sums + sum_floats;
+  zero(packed.line(), packed.line_floats());
+  for (Index i = 0; packs && i < items; ++i) {
+    packed.pack<Element, false>(source, first_item + i,
+                                band.first_source_row * shape.window.source_size(2),
+                                band.source_rows * shape.window.source_size(2), i * sources);
   }
+  const float* const first_source =
+      packs ? packed.data - band.first_source_row * row_sources * packed.pixel_floats
+            : source.data + first_item * source.item_stride;
+  const Index item_stride = packs ? sources * packed.pixel_floats : source.item_stride;
 
   const Output output = job.product.target.group(group, shape.target_channels());
-  const bool is_contiguous = has_contiguous_channels(output);
+  const bool flat = is_flat(output);
+  const auto store =
+      strips.used()
+          ? (flat ? store_block<Element, true, true> : store_block<Element, false, true>)
+          : (flat ? store_block<Element, true, false> : store_block<Element, false, false>);
 
   // Shares are equal runs of the rows of all panels.
-  const Index all_rows = job.panels.count() * items * shape.window.targets();
+  const Index all_rows = job.panels.count() * items * band.targets;
   const Index begin = all_rows * share / job.shares, end = all_rows * (share + 1) / job.shares;
   Index next_row = 0;
-  alignas(64) float sums[kTileRows * kTileFloats];
+  const PixelClass* const classes = job.tables.classes + band.first_class;
+  Block block;
   for (Index panel = 0; panel < job.panels.count(); ++panel) {
     const Index width = job.panels.width(panel);
     const Range channels = channels_of<Element>(job.panels, panel, shape.target_channels());
-    Tile tile{{},   job.packed + group * job.panels.size() + job.panels.start(panel), {}, {}, sums,
-              false};
-    for (const PixelClass* c = job.classes; c != job.classes + job.class_count; ++c) {
+    const float* const weights = job.packed + group * job.panels.size() + job.panels.start(panel);
+    for (const PixelClass* c = classes; c != classes + band.classes; ++c) {
       const Index first_row = greater(begin - next_row, 0);
       Index left = lesser(end - next_row, items * c->targets) - first_row;
       next_row += items * c->targets;
-      tile.first = job.terms + c->first_term;
-      tile.last = tile.first + c->terms;
-      const Target* const targets = job.targets + c->first_target;
+      const Target* const targets = job.tables.targets + c->first_target;
       Index item = quotient(first_row, c->targets), target = first_row - item * c->targets;
-      for (; left > 0; left -= kTileRows) {
-        Index row_items[kTileRows], row_pixels[kTileRows];
-        for (int r = 0; r < kTileRows; ++r) {
-          tile.rows[r] = first_source + item * item_stride + targets[target].offset;
-          row_items[r] = first_item + item;
-          row_pixels[r] = targets[target].pixel;
+      for (; left > 0; left -= block.count) {
+        block.count = lesser(left, job.block_rows);
+        for (Index r = 0; r < round_up(block.count, kTileRows); ++r) {
+          block.sources[r] = first_source + item * item_stride + targets[target].offset;
+          block.items[r] = first_item + item;
+          block.pixels[r] = targets[target].pixel;
+          block.offsets[r] = output.tensor.offset(block.items[r], block.pixels[r], channels.first);
+          block.widths[r] =
+              strips.used() ? strips.targets - modulo(block.pixels[r], strips.targets) : 1;
           if (r + 1 < left && ++target == c->targets) target = 0, ++item;
         }
-        const int rows = lesser(left, kTileRows);
         // The results' memory arrives while they are being worked out.
-        for (int r = 0; r < rows; ++r) prefetch(output, row_items[r], row_pixels[r], channels);
-        rows <= kShortTileRows ? multiply<Element, kShortTileRows>(tile, width)
-                               : multiply<Element, kTileRows>(tile, width);
-        const auto finish = [&](const Output& to) {
-          each_pack<kLanes>(channels.count, [&]<int L>(Index channel) {
-            for (int r = 0; r < rows; ++r) {
-              const Index c = channels.first + channel;
-              to.store(row_items[r], row_pixels[r], c,
-                       job.product.affine.apply(load_sums<Element, L>(sums + r * width, channel),
-                                                group, to.tensor.channels, c));
-            }
-          });
-        };
-        is_contiguous ? finish(known_contiguous(output)) : finish(output);
+        multiply_block<Element>(
+            job, block, *c, weights, width, packed.plane, sums, [&](Index r, Index point) {
+              if (flat && point < strips.width())
+                prefetch(output, block.offsets[r] + point * output.tensor.pixel_stride,
+                         channels.count);
+            });
+        store(job, block, sums, width, group, channels, output);
       }
     }
   }
 }
 
-// Copies an item into the middle of an image whose border is already zero.
+// Writes a share's rows of one panel into the partial sums.
 template <int Element>
-CAFFE_INLINE void pack_padded(const WeightGradientJob& job, Input from, Index item, float* to) {
-  const auto& [planes, rows, columns] = job.product.shape.window.axes.items;
-  if (job.padded.sources() == job.product.shape.window.sources()) {
-    return pack_pixels<Element, true>(from, item, 0, job.padded.sources(), to);
+CAFFE_INLINE void store_partials(const WeightGradientJob& job, const float* totals, Index plane,
+                                 Index width, Range rows, Index channels, float* to) {
+  const PartialSums& layout = job.layout;
+  for (Index row = rows.first; row < rows.first + rows.count; ++row, totals += width) {
+    const Index first = row + quotient(row, layout.inputs) * (job.strips.taps - 1) * layout.inputs;
+    each_pack<kLanes>(channels, [&]<int L>(Index c) {
+      const auto store = [&](Index tap, Pack<L> sums) {
+        sums.store(to + (first + tap * layout.inputs) * layout.columns + c);
+      };
+      job.strips.used() ? finish_strip<Element, L>(totals, plane, c, job.strips.taps, store)
+                        : store(0, load_sums<Element, L>(totals, c));
+    });
   }
-  for (Index z = 0; z < planes.input; ++z) {
-    for (Index y = 0; y < rows.input; ++y) {
-      const Index row = (z + planes.pad) * job.padded.source_size(1) + y + rows.pad;
-      const Index pixel = row * job.padded.source_size(2) + columns.pad;
-      pack_pixels<Element, true>(from, item, (z * rows.input + y) * columns.input, columns.input,
-                                 to + pixel * from.channels * kGrowth<Element>);
-    }
-  }
-}
-
-// Copies some items' output gradients into a panel as left-hand factors, and adds them to `bias`.
-template <int Element>
-CAFFE_INLINE void pack_gradients(Input from, Index first_item, Index items, Index pixels,
-                                 Range channels, Index width, float* to, float* bias) {
-  each_pack<kLanes>(channels.count, [&]<int L>(Index c) {
-    Pack<L> total = Pack<L>::load(bias + c);
-    float* row = to + c * kGrowth<Element>;
-    for (Index item = first_item; item < first_item + items; ++item) {
-      for (Index p = 0; p < pixels; ++p, row += width) {
-        const Pack<L> values = from.load<L>(item, p, channels.first + c);
-        total = total + values;
-        Element == 1 ? values.store(row) : store_mixed(mix_left(values), row);
-      }
-    }
-    total.store(bias + c);
-  });
 }
 
 template <int Element>
 CAFFE_INLINE void run(const WeightGradientJob& job, Index unit) {
-  constexpr Index kBlockFloats = 4096;  // of a panel, to stay in the first-level cache
   const Convolution& shape = job.product.shape;
   const PartialSums& layout = job.layout;
   const Index share = unit % job.shares, group = unit / job.shares % shape.groups;
   const Index part = unit / job.shares / shape.groups;
-  const Index first_row = (layout.rows - 1) * share / job.shares;
-  const Index rows = (layout.rows - 1) * (share + 1) / job.shares - first_row;
+  const Index all_rows = job.padded.taps() * layout.inputs,
+              first_row = all_rows * share / job.shares;
+  const Index rows = all_rows * (share + 1) / job.shares - first_row;
   const Index begin = shape.items * part / layout.parts,
               end = shape.items * (part + 1) / layout.parts;
   const Input input = job.product.input.group(group, shape.inputs);
   const Input gradient = job.product.output_gradient.group(group, shape.outputs);
 
-  const Index pixels = job.padded.targets();
-  const Index item_floats = job.padded.sources() * shape.inputs * kGrowth<Element>;
-  const Index input_floats = round_up(job.chunk_items * item_floats, 16);
-  const Index gradient_floats = job.panels.rows * job.panels.panel_floats;
-  const Panels sums{round_up(rows, kTileRows), job.panels.floats, job.panels.panel_floats};
+  const Index points = job.strips.points(), pixels = job.padded.targets();
+  PackedPixels inputs(job.strips, packed_floats(layout.algebra, job.strips, shape.inputs),
+                      job.chunk_items * job.padded.sources());
+  const Index gradient_floats = points * spaced_floats(job.panels.rows * job.panels.panel_floats);
+  const Index plane_rows = round_up(rows, kTileRows) + 1;  // odd, as for spaced_floats
+  const Panels sums{points * plane_rows, job.panels.floats, job.panels.panel_floats};
   // With one chunk, each panel is finished before the next begins, so they share their sums.
   const bool one_chunk = end - begin <= job.chunk_items;
   const Index sum_floats = one_chunk ? sums.start(1) : sums.size();
-  float* const inputs = thread_scratch(input_floats + gradient_floats + sum_floats + sums.floats);
-  float* const gradients = inputs + input_floats;
+  inputs.data = thread_scratch(inputs.floats() + gradient_floats + sum_floats + sums.floats);
+  float* const gradients = inputs.data + inputs.floats();
   float* const totals = gradients + gradient_floats;
   float* const bias = totals + sum_floats;
-  if (job.padded.sources() != shape.window.sources()) zero(inputs, input_floats);
+  if (job.strips.used() || job.padded.sources() != shape.window.sources())
+    zero(inputs.data, inputs.floats());
   zero(gradients, gradient_floats);
   zero(bias, sums.floats);
 
   for (Index first_item = begin; first_item < end; first_item += job.chunk_items) {
     const Index items = lesser(job.chunk_items, end - first_item), terms = items * pixels;
     for (Index i = 0; i < items; ++i) {
-      pack_padded<Element>(job, input, first_item + i, inputs + i * item_floats);
+      pack_padded<Element>(job, input, first_item + i, inputs, i * job.padded.sources());
     }
     for (Index panel = 0; panel < sums.count(); ++panel) {
       const Index width = sums.width(panel);
       const Range channels = channels_of<Element>(sums, panel, shape.outputs);
       float* const panel_totals = totals + (one_chunk ? 0 : sums.start(panel));
-      pack_gradients<Element>(gradient, first_item, items, pixels, channels, width, gradients,
+      pack_gradients<Element>(job, gradient, {first_item, items, 1}, channels, width, gradients,
                               bias + channels.first);
-      const Index block = ceil_div(terms, greater(terms * width / kBlockFloats, 1));
-      for (Index term = 0; term < terms; term += block) {
-        Tile tile{{},
-                  gradients,
-                  job.terms + term,
-                  job.terms + lesser(term + block, terms),
-                  {},
-                  first_item > begin || term > 0};
-        for (Index row = 0; row < rows; row += kTileRows) {
-          for (int r = 0; r < kTileRows; ++r) {
-            tile.rows[r] = inputs + job.row_offsets[first_row + lesser(row + r, rows - 1)];
+      const Index run = ceil_div(terms, greater(terms * width / kRunFloats, 1));
+      for (Index point = 0; point < points; ++point) {
+        const float* const sources = inputs.data + point * inputs.plane;
+        for (Index term = 0; term < terms; term += run) {
+          Tile tile{{},
+                    gradients + point * spaced_floats(job.panels.rows * width),
+                    job.terms + term,
+                    job.terms + lesser(term + run, terms),
+                    {},
+                    first_item > begin || term > 0};
+          for (Index row = 0; row < rows; row += kTileRows) {
+            for (int r = 0; r < kTileRows; ++r) {
+              tile.rows[r] = sources + job.row_offsets[first_row + lesser(row + r, rows - 1)];
+            }
+            tile.sums = panel_totals + (point * plane_rows + row) * width;
+            tile.ahead = tile.sums + kTileRows * width;
+            multiply<Element, kTileRows>(tile, width);
           }
-          tile.sums = panel_totals + row * width;
-          multiply<Element, kTileRows>(tile, width);
         }
       }
       if (first_item + items < end) continue;
-      for (Index row = 0; row < rows; ++row) {
-        float* const to =
-            job.partials + layout.offset(part, group, first_row + row, channels.first);
-        each_pack<kLanes>(channels.count, [&]<int L>(Index c) {
-          load_sums<Element, L>(panel_totals + row * width, c).store(to + c);
-        });
-      }
+      store_partials<Element>(job, panel_totals, plane_rows * width, width, {first_row, rows, 1},
+                              channels.count,
+                              job.partials + layout.offset(part, group, 0, channels.first));
     }
   }
   if (share > 0) return;

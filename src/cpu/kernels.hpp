@@ -6,11 +6,12 @@
 #pragma once
 
 #include "caffe/device/convolution.hpp"
+#include "cpu/strips.hpp"
 #include "ops/window_tables.hpp"
 
 namespace caffe::cpu {
 
-inline constexpr int kTileRows = 6;
+inline constexpr int kTileRows = 6, kMostBlockRows = 16 * kTileRows;
 
 CAFFE_INLINE constexpr int element_floats(Algebra algebra) {
   return algebra == Algebra::kQuaternion ? 8 : 1;
@@ -19,6 +20,11 @@ CAFFE_INLINE constexpr int element_floats(Algebra algebra) {
 // Elements of the algebra in so many real channels.
 CAFFE_INLINE constexpr Index elements(Algebra algebra, Index channels) {
   return algebra == Algebra::kQuaternion ? channels / 4 : channels;
+}
+
+// The floats of a packed pixel with so many real channels.
+CAFFE_INLINE Index packed_floats(Algebra algebra, const Strips& strips, Index channels) {
+  return round_up(elements(algebra, channels) * element_floats(algebra), strips.used() ? 4 : 1);
 }
 
 // A matrix stored as panels of columns, each with all its rows together.
@@ -40,28 +46,40 @@ struct PackWeightsJob {
   static constexpr Index kBlock = 16;
   Convolution shape;
   Algebra algebra;
+  Strips strips;
+  Index point_slots;  // the taps of each point's product
   Panels panels;
   const float* weights;
   float* packed;
 };
 
-// A unit is a group, a chunk of items and a share of the chunk's tiles.
+// Some rows of an item's targets, and the rows of sources that they read.
+struct Band {
+  Int64 first_class, classes, targets, first_source_row, source_rows;
+};
+
+// A unit is a group, a chunk of items, a band of them and a share of the chunk's tiles.
 struct CorrelationJob {
   Correlation product;
   Algebra algebra;
+  Strips strips;
   Panels panels;
   const float* packed;
-  Index chunk_items, shares;
-  Index class_count;
-  const PixelClass* classes;
-  const Target* targets;
-  const Term* terms;
+  Index chunk_items, shares, block_rows;
+  struct Tables {
+    Index band_count;
+    const Band* bands;
+    const PixelClass* classes;
+    const Target* targets;
+    const Term* terms;
+  } tables;
 };
 
 // A unit is a group, a part of the batch and a share of the rows.
 struct WeightGradientJob {
   WeightGradient product;
-  Window padded;  // the same window over a copy of the input that has the padding in it
+  Strips strips;
+  Window padded;  // each point's window, over a copy of the input that has the padding in it
   Panels panels;  // of the output gradients of one chunk
   Index chunk_items, shares;
   const Index* row_offsets;

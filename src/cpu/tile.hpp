@@ -21,7 +21,6 @@ constexpr int kLanes = 4, kMostVectors = 2;
 
 using Vector = Pack<kLanes>;
 constexpr int kShortTileRows = 2;  // for the last rows, or the only ones
-constexpr int kTileFloats = kLanes * kMostVectors;
 
 // An element repeated along a row of columns: the part that meets the row's vector-th vector.
 template <int Element>
@@ -40,6 +39,7 @@ struct Tile {
   const Term *first, *last;
   float* sums;  // kTileRows rows as wide as the panel
   bool accumulate;
+  const float* ahead = panel;  // a cache line from here on is fetched with each term
 };
 
 template <int Element, int Rows, int Vectors>
@@ -55,7 +55,9 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
       sums[r][v] = tile.accumulate ? Vector::load(tile.sums + r * kWidth + v * kLanes) : Vector{};
     }
   }
-  for (const Term* term = tile.first; term != tile.last; ++term) {
+  const float* ahead = tile.ahead;
+  for (const Term* term = tile.first; term != tile.last; ++term, ahead += 16) {
+    __builtin_prefetch(ahead, 0, 2);
     Vector columns[Vectors];
     CAFFE_UNROLL
     for (int v = 0; v < Vectors; ++v) {

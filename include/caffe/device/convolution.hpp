@@ -84,12 +84,20 @@ struct Convolution {
 struct ChannelAffine {
   const float *bias = nullptr, *scale = nullptr;
 
+  // The scale, then the bias.
+  template <int L>
+  CAFFE_INLINE Array<Pack<L>, 2> at(Index group, Index channels, Index c) const {
+    const auto of = [&](const float* values, float otherwise) {
+      return values ? Input{values + group * channels, channels, 0, 1, 0}.load<L>(0, 0, c)
+                    : Pack<L>::all(otherwise);
+    };
+    return {of(scale, 1), of(bias, -0.f)};
+  }
+
   template <int L>
   CAFFE_INLINE Pack<L> apply(Pack<L> sum, Index group, Index channels, Index c) const {
-    const auto of = [&](const float* values) {
-      return Input{values + group * channels, channels, 0, 1, 0}.load<L>(0, 0, c);
-    };
-    return scale ? sum * of(scale) + of(bias) : bias ? sum + of(bias) : sum;
+    const Array<Pack<L>, 2> terms = at<L>(group, channels, c);
+    return scale ? sum * terms[0] + terms[1] : bias ? sum + terms[1] : sum;
   }
 };
 
