@@ -233,6 +233,7 @@ Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradien
     for (Index c = 0; c < layout.inputs; ++c)
       row_offsets.push_back(offset + c * element_floats(algebra));
   }
+  row_offsets.resize(row_offsets.size() + kTileRows);  // for the last tile to overhang
   std::vector<Term> terms;
   for (Index i = 0; i < chunk_items * pixels; ++i) {
     const Index origin = padded.origin(padded.target_at(i % pixels)).pixel;

@@ -36,15 +36,17 @@ CAFFE_INLINE void finish_strip(const float* row, Index plane, Index channel, Ind
 // Rows of one pixel class, which are multiplied by one panel together.
 struct Block {
   Index count;
-  const float* sources[kMostBlockRows];
+  const float* first_source;
+  Index sources[kMostBlockRows];                                                 // offsets
   Index items[kMostBlockRows], pixels[kMostBlockRows], offsets[kMostBlockRows];  // of the results
   Index widths[kMostBlockRows];  // the pixels left in the image's row, which may cut a strip short
 };
 
 CAFFE_INLINE void prefetch(const Output& to, Index offset, Index count) {
-  for (const float* data : {(const float*)to.tensor.data, to.addend.data, to.gating_outputs.data}) {
+  const auto fetch = [&](const float* data) {
     for (Index c = 0; data && c < count; c += 16) __builtin_prefetch(data + offset + c);
-  }
+  };
+  fetch(to.tensor.data), fetch(to.addend.data), fetch(to.gating_outputs.data);
 }
 
 // A run of the panel's rows stays in the first-level cache for all of a block's tiles.
@@ -57,17 +59,16 @@ CAFFE_INLINE void multiply_block(const CorrelationJob& job, const Block& block,
       block.count <= kTileRows ? terms : ceil_div(terms, greater(terms * width / kRunFloats, 1));
   const Term* const first = job.tables.terms + pixel_class.first_term;
   for (Index point = 0; point < points; ++point, sums += job.block_rows * width) {
-    Tile tile{{},   panel + point * quotient(job.panels.rows, points) * width, first, first, {},
-              false};
+    const float* const weights = panel + point * quotient(job.panels.rows, points) * width;
+    Tile tile{block.first_source + point * source_plane, {}, weights, first, first, {}, false};
     do {
       tile.last = lesser(tile.first + run, first + terms);
       const float* const next_run = terms ? tile.panel + (tile.last[-1].row + 1) * width : panel;
       for (Index row = 0; row < block.count; row += kTileRows) {
         const Index rows = lesser(block.count - row, kTileRows);
-        for (int r = 0; r < kTileRows; ++r)
-          tile.rows[r] = block.sources[row + r] + point * source_plane;
         for (Index r = row; tile.last == first + terms && r < row + rows; ++r)
           before_last(r, point);
+        tile.rows = block.sources + row;
         tile.sums = sums + row * width;
         tile.ahead = next_run + row / kTileRows % kMostVectors * run * 16;
         rows <= kShortTileRows ? multiply<Element, kShortTileRows>(tile, width)
@@ -134,9 +135,9 @@ CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
                                 band.first_source_row * shape.window.source_size(2),
                                 band.source_rows * shape.window.source_size(2), i * sources);
   }
-  const float* const first_source =
-      packs ? packed.data - band.first_source_row * row_sources * packed.pixel_floats
-            : source.data + first_item * source.item_stride;
+  Block block;
+  block.first_source = packs ? packed.data : source.data + first_item * source.item_stride;
+  const Index skipped = packs ? band.first_source_row * row_sources * packed.pixel_floats : 0;
   const Index item_stride = packs ? sources * packed.pixel_floats : source.item_stride;
 
   const Output output = job.product.target.group(group, shape.target_channels());
@@ -151,7 +152,6 @@ CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
   const Index begin = all_rows * share / job.shares, end = all_rows * (share + 1) / job.shares;
   Index next_row = 0;
   const PixelClass* const classes = job.tables.classes + band.first_class;
-  Block block;
   for (Index panel = 0; panel < job.panels.count(); ++panel) {
     const Index width = job.panels.width(panel);
     const Range channels = channels_of<Element>(job.panels, panel, shape.target_channels());
@@ -165,7 +165,7 @@ CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
       for (; left > 0; left -= block.count) {
         block.count = lesser(left, job.block_rows);
         for (Index r = 0; r < round_up(block.count, kTileRows); ++r) {
-          block.sources[r] = first_source + item * item_stride + targets[target].offset;
+          block.sources[r] = item * item_stride + targets[target].offset - skipped;
           block.items[r] = first_item + item;
           block.pixels[r] = targets[target].pixel;
           block.offsets[r] = output.tensor.offset(block.items[r], block.pixels[r], channels.first);
@@ -248,18 +248,13 @@ CAFFE_INLINE void run(const WeightGradientJob& job, Index unit) {
                               bias + channels.first);
       const Index run = ceil_div(terms, greater(terms * width / kRunFloats, 1));
       for (Index point = 0; point < points; ++point) {
-        const float* const sources = inputs.data + point * inputs.plane;
+        const float* const columns = gradients + point * spaced_floats(job.panels.rows * width);
+        Tile tile{inputs.data + point * inputs.plane, {}, columns, {}, {}, {}, false};
         for (Index term = 0; term < terms; term += run) {
-          Tile tile{{},
-                    gradients + point * spaced_floats(job.panels.rows * width),
-                    job.terms + term,
-                    job.terms + lesser(term + run, terms),
-                    {},
-                    first_item > begin || term > 0};
+          tile.first = job.terms + term, tile.last = job.terms + lesser(term + run, terms);
+          tile.accumulate = first_item > begin || term > 0;
           for (Index row = 0; row < rows; row += kTileRows) {
-            for (int r = 0; r < kTileRows; ++r) {
-              tile.rows[r] = sources + job.row_offsets[first_row + lesser(row + r, rows - 1)];
-            }
+            tile.rows = job.row_offsets + first_row + row;
             tile.sums = panel_totals + (point * plane_rows + row) * width;
             tile.ahead = tile.sums + kTileRows * width;
             multiply<Element, kTileRows>(tile, width);

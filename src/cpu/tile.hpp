@@ -34,7 +34,8 @@ CAFFE_INLINE Vector repeated(const float* element, [[maybe_unused]] int vector) 
 }
 
 struct Tile {
-  const float* rows[kTileRows];
+  const float* sources;
+  const Index* rows;  // kTileRows offsets into the sources
   const float* panel;
   const Term *first, *last;
   float* sums;  // kTileRows rows as wide as the panel
@@ -49,7 +50,7 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
   const float* rows[Rows];
   CAFFE_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    rows[r] = tile.rows[r];
+    rows[r] = tile.sources + tile.rows[r];
     CAFFE_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       sums[r][v] = tile.accumulate ? Vector::load(tile.sums + r * kWidth + v * kLanes) : Vector{};
