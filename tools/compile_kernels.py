@@ -41,10 +41,14 @@ def run_everything() -> None:
     for name, case in cases.names().items():
         if name.endswith("1") or case.type in ("Convolution", "QuaternionBatchNorm"):
             cases.run_layer(caffe, case)
-    cases.open_solver(caffe, "Adam", "clip_gradients: 1").step(1)
-    caffe.get_solver(models.build("mnist/FQReLU-QFC-1-4", data="mnist-sample").write("model")).step(
-        1
-    )
+    study_model = models.build("mnist/FQReLU-QFC-1-4", data="mnist-sample").write("model")
+    for solver in (
+        cases.open_solver(caffe, "Adam", "clip_gradients: 1"),
+        caffe.get_solver(study_model),
+    ):
+        solver._core.run([0.1])  # step() would wait for an iteration to be counted
+    for net in solver.test_nets:
+        net.forward()
 
     n = caffe.NetSpec()
     fillers = [{"type": name} for name in ("qhe", "positive_unitball", "bilinear")]

@@ -96,7 +96,7 @@ def limits() -> tuple[float, float]:
         torch.ones(rows, side, device=place()),
         torch.ones(2, 1 << 26, device=place()),
     )
-    actions = (
+    actions: tuple[Callable[[], object], ...] = (
         partial(net._forward, 1, 1),
         lambda: matrix @ matrix[:side],
         lambda: target.copy_(source),
