@@ -12,7 +12,7 @@ BATCHES = {
     "mnist/FQReLU-QFC-1": 64,
     "cifar10/FQReLU-QIP-1": 100,
     "imagenet/resnet-26": 10,
-    "imagenet/repaa-26": 10,
+    "imagenet/repaa-26": 4,  # so that the peer fits at ten times that
 }
 
 
