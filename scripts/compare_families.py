@@ -31,10 +31,8 @@ def add_training_set_test(project: models.Project) -> None:
     training, validation = project.train_test.layer[:2]
     project.train_test.layer.insert(2, validation)
     scored = project.train_test.layer[2]
-    scored.data_param.source, scored.data_param.batch_size = (
-        training.data_param.source,
-        training.data_param.batch_size,
-    )
+    scored.data_param.source = training.data_param.source
+    scored.data_param.batch_size = training.data_param.batch_size
     scored.include[0].stage.append("training set")
     validation.include[0].not_stage.append("training set")
 

@@ -245,10 +245,8 @@ def test_python_layer_from_the_command():
 
 
 def test_dropout_uses_one_mask_both_ways(device, plan):
-    net, ones = (
-        single_layer("Dropout", (20, 18, 5, 5), dropout_ratio=0.25, in_place=True),
-        np.ones((20, 18, 5, 5)),
-    )
+    net = single_layer("Dropout", (20, 18, 5, 5), dropout_ratio=0.25, in_place=True)
+    ones = np.ones((20, 18, 5, 5))
     first = net.forward(x=ones)["y"].copy()
     np.testing.assert_array_equal(net.backward(y=ones)["x"], first)
     assert_close(np.unique(first), [0, 4 / 3])

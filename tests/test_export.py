@@ -172,10 +172,8 @@ def test_study_model(name, kind, rng):
 )
 def test_resnet(family, kind, rng):
     models.build(f"imagenet/{family}-26", classes=10, image_size=72).write(".")
-    arrays, learner = (
-        {"data": rng.normal(size=(3, 3, 72, 72))},
-        caffe.Net("deploy.prototxt", caffe.TRAIN),
-    )
+    arrays = {"data": rng.normal(size=(3, 3, 72, 72))}
+    learner = caffe.Net("deploy.prototxt", caffe.TRAIN)
     for name in (name for name in learner.params if name.endswith("scale")):
         learner.params[name][0].data[...] = 0.3
     run(learner, arrays)

@@ -250,11 +250,9 @@ def test_writes_to_a_fused_blob_take_effect(device, monkeypatch, rng):
 
 def test_a_held_view_stays_connected(device, monkeypatch, rng):
     planned, literal = both(monkeypatch, small_net)
-    x, weights, hidden = (
-        planned.blobs["x"].data,
-        planned.params["conv"][0].data,
-        planned.blobs["q"].data,
-    )
+    x = planned.blobs["x"].data
+    weights = planned.params["conv"][0].data
+    hidden = planned.blobs["q"].data
     for _ in range(2):
         x[...] = literal.blobs["x"].data[...] = rng.normal(size=x.shape)
         weights[...] = literal.params["conv"][0].data[...] = rng.normal(size=weights.shape)

@@ -213,11 +213,9 @@ def supervise(seeds: range) -> int:
                 break
             if not done.stdout:
                 sys.exit(done.stderr)
-            seed, failures, text = (
-                int(done.stdout.split()[-1]),
-                failures + 1,
-                Path(folder, "mutated.prototxt"),
-            )
+            seed = int(done.stdout.split()[-1])
+            failures += 1
+            text = Path(folder, "mutated.prototxt")
             print(f"Seed {seed} ended with status {done.returncode}:\n{done.stderr[-2500:]}")
             print(
                 "The last prototxt:", text.read_text()[:2500] if text.exists() else "", flush=True

@@ -164,10 +164,8 @@ def _read_state(
         if "iter" not in file:
             return state, []
         state.ParseFromString(np.asarray(file.get("cursors", [])).tobytes())
-        state.iter, state.learned_net = (
-            np.asarray(file["iter"]).item(),
-            bytes(file["learned_net"][()]).decode(),
-        )
+        state.iter = np.asarray(file["iter"]).item()
+        state.learned_net = bytes(file["learned_net"][()]).decode()
         return state, weights.numbered_arrays(file["history"]) if with_history else []
 
 

@@ -19,10 +19,8 @@ def write_files():
     Path("images.txt").write_text("".join(f"image {i}.png {2 * i}\n" for i in range(3)))
     for i, rows in enumerate((5, 2)):
         with h5py.File(f"table{i}.h5", "w") as file:
-            file["data"], file["label"] = (
-                random.normal(size=(rows, 2, 3)),
-                random.randint(0, 8, rows),
-            )
+            file["data"] = random.normal(size=(rows, 2, 3))
+            file["label"] = random.randint(0, 8, rows)
     Path("tables.txt").write_text("table0.h5\ntable1.h5\n")
     write_binary(
         "matrix.binaryproto", caffe.io.array_to_blobproto(random.uniform(size=(1, 1, 4, 4)))

@@ -81,10 +81,10 @@ def _ours(shape: tuple[int, ...], add: Callable[[Any, int], Any]) -> float:
 
 def _theirs(shape: tuple[int, ...], model: Any, mode: str) -> float:
     torch.compiler.reset()
-    compute, runs = (
-        model.to(place()) if mode == "eager" else torch.compile(model.to(place()), dynamic=False),
-        [],
+    compute = (
+        model.to(place()) if mode == "eager" else torch.compile(model.to(place()), dynamic=False)
     )
+    runs = []
     layouts = {4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(len(shape), [])
 
     def both_passes(x: Any, gradient: Any) -> None:
@@ -112,10 +112,8 @@ def run(options: argparse.Namespace) -> None:
                 channels,
                 *{1: [height * width], 2: [height, width], 3: [4, height // 2, width // 2]}[axes],
             )
-            ours, theirs = (
-                _ours(shape, add),
-                [_theirs(shape, create(channels), mode) for mode in modes],
-            )
+            ours = _ours(shape, add)
+            theirs = [_theirs(shape, create(channels), mode) for mode in modes]
             cells += [*scaled([ours, *theirs], 1e3), table.ratio("Speed-up", theirs, ours)]
         table.row(name, *cells)
     table.finish()

@@ -92,10 +92,8 @@ def limits() -> tuple[float, float]:
     Path("product.prototxt").write_text(str(spec.to_proto()))
     with mock.patch.dict(os.environ, CAFFE_PLAN="off"):  # which would copy the input each time
         net = caffe.Net("product.prototxt", caffe.TEST)
-    matrix, (source, target) = (
-        torch.ones(rows, side, device=place()),
-        torch.ones(2, 1 << 26, device=place()),
-    )
+    matrix = torch.ones(rows, side, device=place())
+    source, target = torch.ones(2, 1 << 26, device=place())
     actions: tuple[Callable[[], object], ...] = (
         partial(net._forward, 1, 1),
         lambda: matrix @ matrix[:side],

@@ -25,11 +25,9 @@ def _draw(rng: random.Random) -> tuple[Case, float]:
     spec.data = L.Input(shape={"dim": [batch, colours, side, side]})
     top = L.ToQuaternion(spec.data)
     for _ in range(rng.randint(1, 4)):
-        width, kernel, stride = (
-            spread(1, 128),
-            rng.randint(1, min(side, 7)),
-            rng.choice([1, 1, 2, 3]),
-        )
+        width = spread(1, 128)
+        kernel = rng.randint(1, min(side, 7))
+        stride = rng.choice([1, 1, 2, 3])
         pad = rng.randint(0, kernel // 2)
         side = (side + 2 * pad - kernel) // stride + 1
         work, channels = work + 16 * batch * (side * kernel) ** 2 * channels * width, width
@@ -39,10 +37,8 @@ def _draw(rng: random.Random) -> tuple[Case, float]:
         top = getattr(L, rng.choice(["FQReLU", "SQReLU"]))(top, in_place=True)
         words.append(f"{width}k{kernel}" + f"s{stride}" * (stride > 1) + f"p{pad}" * (pad > 0))
         if side >= 4 and (method := rng.choice(["", "AVE", "MAX"])):
-            top, side = (
-                L.Pooling(top, pool=method, kernel_size=2, stride=2, round_mode="FLOOR"),
-                side // 2,
-            )
+            top = L.Pooling(top, pool=method, kernel_size=2, stride=2, round_mode="FLOOR")
+            side //= 2
             words.append(method.lower())
     if side > 8:
         top = L.Pooling(top, pool="AVE", global_pooling=True)

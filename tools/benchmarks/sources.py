@@ -70,10 +70,8 @@ class _Photos(torch.utils.data.Dataset):  # type: ignore[misc]
     """What torchvision's ImageFolder and transforms do, through Pillow as they do."""
 
     def __init__(self, paths: list[Path]) -> None:
-        self.paths, (self.mean, self.deviation) = (
-            paths,
-            torch.tensor([MEAN, DEVIATION])[..., None, None],
-        )
+        self.paths = paths
+        self.mean, self.deviation = torch.tensor([MEAN, DEVIATION])[..., None, None]
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -48,10 +48,8 @@ def run(_: argparse.Namespace) -> None:
     solver = subjects.write(study.project_of("cifar10/FQReLU-QIP-1"))
     solver.write_text(solver.read_text().replace("max_iter: 0", "max_iter: 1"))
     train = subjects.train_arguments(solver)
-    table, first = (
-        Table("Seconds", "Until", "qcaffe", "PyTorch", "Speed-up"),
-        _seconds("-c", PEER.format(place())),
-    )
+    table = Table("Seconds", "Until", "qcaffe", "PyTorch", "Speed-up")
+    first = _seconds("-c", PEER.format(place()))
     for name, ours, theirs in (
         ("The import", _seconds("-c", "import caffe"), _seconds("-c", "import torch")),
         ("One iteration of cifar10/FQReLU-QIP-1", _seconds(*train), first),

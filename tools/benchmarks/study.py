@@ -100,10 +100,8 @@ def run(options: argparse.Namespace) -> None:
             ours, theirs = subjects.beside_peer(
                 runs, partial(Graph, solver.net), modes, solver.net.blobs["data"].shape, True
             )
-        command, peers = (
-            subjects.command_seconds(project, ours[0]),
-            dict(zip(modes, theirs, strict=True)),
-        )
+        command = subjects.command_seconds(project, ours[0])
+        peers = dict(zip(modes, theirs, strict=True))
         for mode in {"bf16", "tuned-x8"}.intersection(modes):
             table.ratio(f"Over {mode}", [peers.pop(mode)], ours[-1 if mode == "tuned-x8" else 0])
         table.ratio("`step(1)` as a share of `step(n)`'s speed", ours[:1], ours[1])

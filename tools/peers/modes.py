@@ -48,10 +48,8 @@ def training_step(
 ) -> Step:
     """One SGD step on a batch that is already on the device."""
     tuned = mode != "eager"
-    x, y = (
-        _prepared(model.train(), shape, place, channels_last),
-        torch.randint(10, shape[:1], device=place),
-    )
+    x = _prepared(model.train(), shape, place, channels_last)
+    y = torch.randint(10, shape[:1], device=place)
     sgd = torch.optim.SGD(model.parameters(), 1e-5, 0.9, weight_decay=5e-4, fused=tuned or None)
 
     def loss(x: Tensor, y: Tensor) -> Tensor:

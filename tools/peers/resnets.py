@@ -23,10 +23,8 @@ class ResNet(nn.Module):  # type: ignore[misc]
         for stage, count in enumerate(counts):
             inner = family.inner << stage
             for index in range(count):
-                block, stride = (
-                    f"block{stage + 1}{'abcdef'[index]}",
-                    2 if stage and not index else 1,
-                )
+                block = f"block{stage + 1}{'abcdef'[index]}"
+                stride = 2 if stage and not index else 1
                 self.add_block(block, channels, inner, size, stride)
                 if index == 0:
                     self.add_convolution(

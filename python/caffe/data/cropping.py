@@ -24,10 +24,8 @@ def random_box(height: int, width: int, draws: random.Random) -> tuple[slice, sl
             y, x = draws.randint(0, height - rows), draws.randint(0, width - columns)
             break
     else:
-        rows, columns = (
-            min(height, round(width / ASPECTS[0])),
-            min(width, round(height * ASPECTS[1])),
-        )
+        rows = min(height, round(width / ASPECTS[0]))
+        columns = min(width, round(height * ASPECTS[1]))
         y, x = (height - rows) // 2, (width - columns) // 2
     return slice(y, y + rows), slice(x, x + columns)
 

@@ -45,10 +45,8 @@ class _Writer:
     ) -> list[str]:
         param = getattr(layers, kind)(**settings).to_proto().layer[0]
         param.name = self._names.new(f"{self._stem}_{kind.lower()}")
-        param.bottom[:], param.top[:] = (
-            bottoms,
-            [self._names.new(f"{param.name}_{i}") for i in range(tops)],
-        )
+        param.bottom[:] = bottoms
+        param.top[:] = [self._names.new(f"{param.name}_{i}") for i in range(tops)]
         self.layers.append((param, blobs))
         return list(param.top)
 

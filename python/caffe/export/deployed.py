@@ -75,10 +75,8 @@ def _as_input(layer: Message, item_shape: Sequence[int]) -> ColourOrder:
             records = open_records(layer, False, _core.cpu_backend())
         except Error as error:
             raise Error(f"{error}. Without the data, give its shape as --input-shape") from None
-        colour, item_shape = (
-            records.colour,
-            [records.shape[0], *(crop or n for n in records.shape[1:])],
-        )
+        colour = records.colour
+        item_shape = [records.shape[0], *(crop or n for n in records.shape[1:])]
     if layer.HasField("transform_param"):
         log.warning(
             'The export takes images that have been through the transform of "%s"', layer.name

@@ -161,10 +161,8 @@ def _convert(op: Nodes, layer: Layer) -> str | Sequence[str]:
         case "Swish":
             return op("Mul", x, op("Sigmoid", _affine(op, x, param.swish_param.beta, 0)))
         case "Power":
-            y, power = (
-                _affine(op, x, param.power_param.scale, param.power_param.shift),
-                param.power_param.power,
-            )
+            y = _affine(op, x, param.power_param.scale, param.power_param.shift)
+            power = param.power_param.power
             return y if power == 1 else op("Pow", y, power)
         case "Softmax":
             return op("Softmax", x, axis=param.softmax_param.axis)

@@ -103,11 +103,9 @@ def as_real(layer: Layer) -> Layer:
             n, outputs, _ = blobs[1].shape
             weights = blobs[1].reshape(n, outputs, layer.input_channels // n, -1)
             blobs[:2] = [_kronecker(blobs[0], weights).reshape(n * outputs, -1)]
-            param.type, product.num_output, product.bias_term = (
-                "InnerProduct",
-                n * outputs,
-                len(blobs) > 1,
-            )
+            param.type = "InnerProduct"
+            product.num_output = n * outputs
+            product.bias_term = len(blobs) > 1
         case "PHMConvolution":
             param.type, shape = "Convolution", blobs[1].shape
             matrix = _kronecker(blobs[0], blobs[1].reshape(*shape[:3], -1))

@@ -101,11 +101,9 @@ def build(
     images = _find_images(data or folders.IMAGENET300K)
     if data and classes and classes < images.classes:
         raise Error(f"{data} has {images.classes} classes, more than --classes {classes}")
-    size, batch, classes = (
-        image_size or images.side or IMAGE_SIZE,
-        batch_size or BATCH,
-        classes or images.classes,
-    )
+    size = image_size or images.side or IMAGE_SIZE
+    batch = batch_size or BATCH
+    classes = classes or images.classes
     # A test then sees each image exactly once.
     test_batch = max(n for n in range(1, MOST_TEST_BATCH + 1) if images.counts[1] % n == 0)
     training, testing = map(

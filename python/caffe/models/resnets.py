@@ -70,11 +70,9 @@ class _Builder:
         filler: dict[str, Any] = {"type": "msra", "variance_norm": "FAN_OUT"}
         kind = "Convolution"
         if quaternion or self.family.quaternion:
-            kind, channels, filler = (
-                "QuaternionConvolution",
-                channels // 4,
-                {"type": "qxavier", "signed_axis": True},
-            )
+            kind = "QuaternionConvolution"
+            channels //= 4
+            filler = {"type": "qxavier", "signed_axis": True}
         top = self.add(
             name, kind, top, num_output=channels, bias_term=False, weight_filler=filler, **window
         )

@@ -97,10 +97,8 @@ class Trainer:
         whole = size - size % usual
         nets = []
         for rows in filter(None, (range(whole), range(whole, size))):
-            param, batch = (
-                self._net(TEST, self._data.source(split, self._backend, rows)),
-                min(usual, len(rows)),
-            )
+            param = self._net(TEST, self._data.source(split, self._backend, rows))
+            batch = min(usual, len(rows))
             data_layers(param, TEST)[0].data_param.batch_size = batch
             stated = Description(param, Block(self._run.cell.name)), caffe_pb2.NetState(phase=TEST)
             with device.using(self._backend):

@@ -139,12 +139,10 @@ def _number_format(results: Results) -> wording.Format:
 
 
 def _analyse(results: Results, out: Path) -> dict[str, Any]:
-    runs, response, plots, value = (
-        results.runs,
-        results.response,
-        _Plots(out / "plots"),
-        _number_format(results),
-    )
+    runs = results.runs
+    response = results.response
+    plots = _Plots(out / "plots")
+    value = _number_format(results)
     analysis = anova.analyse(runs, response, results.factors)
     model, findings, images = analysis.reduced, [], dict[str, Any]()
     comparisons: list[tukey.Comparison] = []

@@ -51,11 +51,9 @@ def compare(runs: pd.DataFrame, response: str, term: Term) -> Comparison | None:
     by_group = runs.groupby(list(term), observed=True)[response]
     groups = by_group.agg(["mean", "count"]).sort_values("mean", ascending=False, kind="stable")
     names = np.array([", ".join(np.atleast_1d(key)) for key in groups.index], object)
-    means, counts, df = (
-        groups["mean"].to_numpy(),
-        groups["count"].to_numpy(),
-        len(runs) - len(groups),
-    )
+    means = groups["mean"].to_numpy()
+    counts = groups["count"].to_numpy()
+    df = len(runs) - len(groups)
     squares = float(((runs[response] - by_group.transform("mean")) ** 2).sum())
     if len(groups) < 2 or df < 1 or squares <= 1e-24 * (runs[response] ** 2).sum():
         return None
