@@ -18,7 +18,7 @@ import cases
 from caffe import layers as L
 from caffe import models
 from caffe.cli import main
-from support import GAUSSIAN, inputs, solver_from, write
+from support import GAUSSIAN, ROOT, assert_close, inputs, solver_from, write
 
 KILLS = 50 if os.environ.get("STRESS") else 2
 
@@ -149,6 +149,17 @@ def test_recurrent_and_memory_layers_resume_exactly(device, rng):
     resumed.net.set_input_arrays(*arrays)
     resumed.step(2)
     np.testing.assert_array_equal(cases.weights_of(resumed.net), cases.weights_of(whole.net))
+
+
+def test_a_stored_run_of_format_1_goes_on_as_it_did(device):
+    """It has the attention, PHM and quaternion norm layers, a checksum and places in the data."""
+    folder = shutil.copytree(ROOT / "tests/stored/run_format_1", "run")
+    solver, losses = caffe.get_solver(f"{folder}/solver.prototxt"), []
+    assert solver.resume().name == "model_iter_3.solverstate"
+    for _ in range(3):
+        solver.step(1)
+        losses.append(float(solver.net.blobs["loss"].data))
+    assert_close(losses, [2.442103, 2.497489, 2.610502])
 
 
 def test_layers_of_one_name_draw_their_own_numbers():
