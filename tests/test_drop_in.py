@@ -343,6 +343,10 @@ def test_convert_and_extract(backend):
     expected = cv2.resize(cv2.imread("image 0.png", cv2.IMREAD_GRAYSCALE), (3, 2))[None]
     np.testing.assert_array_equal(DatabaseReader("a").read(3)[0], 2.0 * expected)
     np.testing.assert_array_equal(DatabaseReader("b").read(0)[0], expected)
+    for databases in ("c,c", "c,a"):
+        arguments = ["w", "net.prototxt", "scaled,data", databases, "2", backend]
+        assert main(["extract_features", *arguments]) == 1
+        assert not Path("c").exists()
 
 
 def test_transformer_and_classifier(rng):

@@ -1,16 +1,17 @@
 """Caffe's companion commands."""
 
 import argparse
+import contextlib
 import random
 from pathlib import Path
 
 import numpy as np
 
-from caffe import device, positions
-from caffe._core import Error
+from caffe import device
+from caffe._core import Blob, Error
 from caffe.cli.flags import listed
 from caffe.data import images
-from caffe.data.databases import Entries, require_new, write_database
+from caffe.data.databases import Entries, creating_database
 from caffe.data.readers import DatabaseReader
 from caffe.description import Description
 from caffe.errors import at_place, suggestion
@@ -65,7 +66,8 @@ def convert_imageset(options: argparse.Namespace) -> None:
     """Write a list of images to a database."""
     if bool(options.resize_height) != bool(options.resize_width):
         raise Error("give both --resize_height and --resize_width, or neither")
-    write_database(options.database, _image_entries(options), options.backend)
+    with creating_database(options.database, options.backend) as put:
+        put(_image_entries(options))
 
 
 def compute_image_mean(options: argparse.Namespace) -> None:
@@ -90,15 +92,10 @@ def compute_image_mean(options: argparse.Namespace) -> None:
         log.info("mean_value channel [%d]: %g", channel, plane.mean())
 
 
-def _feature_entries(net: Net, name: str, batches: int) -> Entries:
-    index = 0
-    for _ in range(batches):
-        net.forward()
-        blob = net.blobs[name]
-        for item in blob.data.reshape(blob.num, blob.channels, blob.height, blob.width):
-            yield b"%010d" % index, array_to_datum(item).SerializeToString()
-            index += 1
-    log.info("Extracted features of %d query images for feature blob %s", index, name)
+def _feature_entries(blob: Blob, first: int) -> Entries:
+    items = blob.data.reshape(blob.num, blob.channels, blob.height, blob.width)
+    for index, item in enumerate(items, start=first):
+        yield b"%010d" % index, array_to_datum(item).SerializeToString()
 
 
 def extract_features(options: argparse.Namespace) -> None:
@@ -106,18 +103,25 @@ def extract_features(options: argparse.Namespace) -> None:
     names, paths = listed(options.blobs), [Path(path) for path in listed(options.databases)]
     if len(names) != len(paths):
         raise Error(f"there are {len(names)} blobs for {len(paths)} databases")
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise Error("each blob needs a database of its own")
     if options.mode == "GPU":
         device.set_device(options.device_id)
         device.set_mode_gpu()
     net = Net(options.model, TEST, weights=options.weights)
-    for name, path in zip(names, paths, strict=True):
-        require_new(path)
+    for name in names:
         if name not in net.blobs:
             raise Error(f'the net has no blob "{name}"{suggestion(name, net.blobs)}')
-    start = positions.cursors(net)
-    for name, path in zip(names, paths, strict=True):
-        positions.set_cursors(net, start)  # each database gets the same batches
-        write_database(path, _feature_entries(net, name, options.batches), options.backend)
+    counts = [0] * len(names)
+    with contextlib.ExitStack() as stack:
+        puts = [stack.enter_context(creating_database(path, options.backend)) for path in paths]
+        for _ in range(options.batches):
+            net.forward()
+            for index, name in enumerate(names):
+                puts[index](_feature_entries(net.blobs[name], counts[index]))
+                counts[index] += net.blobs[name].num
+    for name, count in zip(names, counts, strict=True):
+        log.info("Extracted features of %d query images for feature blob %s", count, name)
 
 
 def upgrade_net_proto_text(options: argparse.Namespace) -> None:

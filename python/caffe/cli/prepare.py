@@ -7,7 +7,7 @@ from caffe import models
 from caffe._core import Error
 from caffe.cli.flags import listed, required
 from caffe.data import catalogue, folders, named
-from caffe.data.databases import require_new, write_database
+from caffe.data.databases import creating_database, require_new
 from caffe.proto.arrays import array_to_datum
 
 
@@ -63,7 +63,8 @@ def data(options: argparse.Namespace) -> None:
             key = b"%05d" if images.shape[1] == 3 else b"%08d"
             records = (array_to_datum(x, int(y)) for x, y in zip(images, labels, strict=True))
             entries = ((key % i, datum.SerializeToString()) for i, datum in enumerate(records))
-            write_database(options.lmdb / split, entries)
+            with creating_database(options.lmdb / split) as put:
+                put(entries)
             print(f"Wrote the LMDB {options.lmdb / split}")
 
 

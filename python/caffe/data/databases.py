@@ -5,7 +5,8 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from caffe._core import Error
 
 Entries = Iterable[tuple[bytes, bytes]]
+Put = Callable[[Entries], None]
 
 
 def _plyvel() -> Any:
@@ -106,27 +108,35 @@ def open_database(source: str) -> Database:
     return database
 
 
-def _write_lmdb(path: Path, entries: Entries) -> None:
+@contextmanager
+def _creating_lmdb(path: Path) -> Iterator[Put]:
     import lmdb
 
-    remaining = iter(entries)
+    def put(entries: Entries) -> None:
+        remaining = iter(entries)
+        while batch := list(islice(remaining, 256)):
+            used = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
+            needed = used + 4 * sum(len(value) + 4096 for _, value in batch) + (1 << 20)
+            database.set_mapsize(max(needed, database.info()["map_size"]))
+            with database.begin(write=True) as transaction:
+                transaction.cursor().putmulti(batch)
+
     try:
         with lmdb.open(str(path), map_size=1 << 20, sync=False) as database:
-            while batch := list(islice(remaining, 256)):
-                used = (database.info()["last_pgno"] + 1) * database.stat()["psize"]
-                needed = used + 4 * sum(len(value) + 4096 for _, value in batch) + (1 << 20)
-                database.set_mapsize(max(needed, database.info()["map_size"]))
-                with database.begin(write=True) as transaction:
-                    transaction.cursor().putmulti(batch)
+            yield put
             database.sync(True)
     except lmdb.Error as error:
         raise Error(f"cannot write the LMDB: {error}") from None
 
 
-def _write_leveldb(path: Path, entries: Entries) -> None:
-    with _open_leveldb(path, create=True) as database:
+@contextmanager
+def _creating_leveldb(path: Path) -> Iterator[Put]:
+    def put(entries: Entries) -> None:
         for key, value in entries:
             database.put(key, value)
+
+    with _open_leveldb(path, create=True) as database:
+        yield put
 
 
 def require_new(path: Path) -> None:
@@ -134,10 +144,13 @@ def require_new(path: Path) -> None:
         raise Error(f"{path} already exists")
 
 
-def write_database(path: Path, entries: Entries, backend: str = "lmdb") -> None:
-    """Write a new database, which appears whole or not at all."""
+@contextmanager
+def creating_database(path: Path, backend: str = "lmdb") -> Iterator[Put]:
+    """Fill a new database, which appears whole or not at all."""
     require_new(path)
     path.parent.mkdir(parents=True, exist_ok=True)
+    creating = _creating_lmdb if backend == "lmdb" else _creating_leveldb
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        (_write_lmdb if backend == "lmdb" else _write_leveldb)(Path(scratch, "new"), entries)
+        with creating(Path(scratch, "new")) as put:
+            yield put
         Path(scratch, "new").rename(path)
