@@ -29,7 +29,7 @@ def test_a_damaged_entry_is_rebuilt(monkeypatch):
 def test_code_for_older_gpus_runs(architecture, monkeypatch, rng):
     if device.gpu_properties(0).architecture < architecture:
         pytest.skip("this GPU is older")
-    target = _core.GpuProperties("older", architecture, 40, 1 << 33)
+    target = _core.GpuProperties("older", architecture, 40, 1 << 33, 64 << 10)
     backend = _core.cuda_backend(0, target, False, nvrtc.Compiler(architecture, ptx=True))
     monkeypatch.setattr(caffe.device, "backend", lambda: backend)
     x, dy = rng.normal(size=(3, 12, 6, 6)), rng.normal(size=(3, 24, 4, 4))

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -97,6 +98,8 @@ def main() -> None:
                     sys.exit(f"no net here uses the kernels of {file.name}")
             if architecture >= 80 and "multiply_staged" not in text:
                 sys.exit("no net here uses the staged kernel")
+            # Any two steps can share a launch, so no two files may define the same name.
+            compiler.compile("".join(sorted(set(re.findall(r"#include .*\n", text)))))
             print(f"sm_{architecture}: {len(compiler.seen)} kernels compiled")
 
 

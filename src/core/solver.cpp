@@ -51,7 +51,7 @@ struct Square {
   CAFFE_INLINE float operator()(Index i) const { return values[i] * values[i]; }
 };
 
-struct Clip {
+struct ClipGradients {
   CAFFE_KERNEL;
   float threshold;
   Clock* clock;
@@ -262,7 +262,7 @@ void Solver::record_clipping(Recorder& recorder, Clock* clock) const {
     const Blob& blob = *net_->learnables()[i].blob;
     recorder.sum(blob.count(), Square{recorder.use(blob.diff())}, StoreScaled{squares + i});
   }
-  recorder.sum(count, Load{squares}, Clip{params_.real("clip_gradients"), clock});
+  recorder.sum(count, Load{squares}, ClipGradients{params_.real("clip_gradients"), clock});
 }
 
 void Solver::record_update(Recorder& recorder, Clock* clock) const {

@@ -70,7 +70,7 @@ struct AveragePool {
   }
 };
 
-struct StoreMean {
+struct StoreItemMeans {
   CAFFE_KERNEL;
   Index channels;
   float weight;
@@ -215,7 +215,7 @@ void record_average(Recorder& recorder, Sites sites, AveragePool pool) {
   if (is_whole(pool.window.rows) && is_whole(pool.window.columns) && pixels > 256) {
     float* const means = recorder.scratch(sites.items * sites.channels);
     sum_channels(recorder, 1, {sites.channels, pixels}, sites.items, PixelsOfItem{pool.from},
-                 StoreMean{sites.channels, 1 / float(pixels), means});
+                 StoreItemMeans{sites.channels, 1 / float(pixels), means});
     return map_pixels(
         recorder, sites.items, {sites.channels, 1}, pool.to.tensor,
         Affine{{means, sites.channels, sites.channels, 1, 0}, nullptr, nullptr, nullptr, pool.to});

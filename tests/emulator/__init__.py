@@ -62,7 +62,7 @@ def build(source, *flags):
 
 
 class Compiler:
-    def __init__(self, architecture):
+    def __init__(self, architecture, ptx=False):
         self.flags = [
             "-include",
             "prelude.hpp",
