@@ -46,6 +46,14 @@ def device(request, monkeypatch):
     return select(request.param, monkeypatch)
 
 
+@pytest.fixture
+def real_device(device):
+    """For a test whose GPU must also exist for PyTorch, or for another process."""
+    if device != "cpu" and os.environ.get("EMULATE_GPU"):
+        pytest.skip("the GPU is emulated")
+    return device
+
+
 @pytest.fixture(params=["cpu", *(f"gpu-{p}" for p in GPU_PRECISIONS)])
 def tolerance(request, monkeypatch):
     """Selects each device and precision, and gives the relative error that it is allowed."""

@@ -398,11 +398,11 @@ def test_coord_map_aligns_a_crop():
     assert_close(net_from(spec).forward(x=x)["y"][..., :11, :11], x[..., :11, :11])
 
 
-def test_dlpack_shares_memory(device):
-    torch = pytest.importorskip("torch") if device != "cpu" else np
+def test_dlpack_shares_memory(real_device):
+    torch = pytest.importorskip("torch") if real_device != "cpu" else np
     net = single_layer("AbsVal", (3,))
     x, y = (torch.from_dlpack(net.blobs[name]) for name in "xy")
-    assert net.blobs["x"].__dlpack_device__() == (1 if device == "cpu" else 2, 0)
+    assert net.blobs["x"].__dlpack_device__() == (1 if real_device == "cpu" else 2, 0)
     for value in (-2, -3):
         assert net.blobs["x"].data[0] != value  # a look from the host must not undo what follows
         x[...] = value
@@ -414,7 +414,7 @@ def test_dlpack_shares_memory(device):
     assert net.backward()["x"].tolist() == [-5] * 3
 
 
-def test_plugin_builds_and_runs(device):
+def test_plugin_builds_and_runs(real_device):
     spec = caffe.NetSpec()
     spec.x = L.Parameter(shape={"dim": [1]})
     spec.y = L.Softsign(L.Power(spec.x, shift=1), plugin_param={"real": 8}, loss_weight=1)
@@ -424,7 +424,7 @@ def test_plugin_builds_and_runs(device):
         'net: "net.prototxt" base_lr: 1 lr_policy: "fixed" max_iter: 1 display: 1',
     )
     plugin = shutil.copy(ROOT / "examples" / "softsign.cpp", "my layer.cpp")
-    where = "--cpu" if device == "cpu" else "--gpu=0"
+    where = "--cpu" if real_device == "cpu" else "--gpu=0"
     log = run_python(
         "-m",
         "caffe",
