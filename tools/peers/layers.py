@@ -48,7 +48,17 @@ class QuaternionConv(_QuaternionWeights):
         self.product = getattr(F, f"conv{'_transpose' * transposed}{axes}d")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x, hamilton_matrix(*self.weight), self.bias, self.stride, self.pad)
+        weights = hamilton_matrix(*self.weight)
+        # PyTorch 2.13's CPU backward corrupts memory on a narrow, strided 1x1 in channels-last.
+        if (
+            self.product is F.conv2d
+            and weights[0].numel() < 16
+            and weights.shape[2] == 1
+            and x.is_cpu
+            and not self.pad
+        ):
+            return F.conv2d(x[..., :: self.stride, :: self.stride], weights, self.bias)
+        return self.product(x, weights, self.bias, self.stride, self.pad)
 
 
 class QuaternionLinear(_QuaternionWeights):
