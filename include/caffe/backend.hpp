@@ -40,6 +40,8 @@ class Backend {
   virtual Crews crews(Index quads, Index slots, Index calls) const = 0;
   // The memory that one of its crews, or any other block of threads, can have on the chip.
   virtual Index on_chip_bytes() const { return 0; }
+  // About how much its threads hold in caches that they do not share.
+  virtual Index cached_bytes() const { return 0; }
 
   struct Partials {
     PartialSums layout;

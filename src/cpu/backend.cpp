@@ -110,6 +110,9 @@ class CpuBackend final : public Backend {
     return std::make_unique<CpuExecutable>(std::move(waves), threads());
   }
 
+  // The last-level caches of two clusters of cores.
+  Index cached_bytes() const override { return threads() > 1 ? 64 << 20 : 0; }
+
   Crews crews(Index quads, Index slots, Index) const override {
     constexpr Index kCrewsPerThread = 2;
     const int lanes = 4 << int(instruction_set());

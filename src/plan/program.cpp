@@ -37,7 +37,10 @@ void Program::build(std::vector<Step> steps, const Placement& placement, bool op
   Arena arena;
   if (optimise) {
     waves_ = group_into_waves(std::move(steps));
-    arena = overlay_buffers(waves_, placement.kept);
+    // Taking memory over from another core's cache is slower than fetching it anew.
+    arena = overlay_buffers(waves_, placement.kept, true);
+    if (arena.bytes > backend_->cached_bytes())
+      arena = overlay_buffers(waves_, placement.kept, false);
   } else {
     for (Step& step : steps) waves_.push_back({std::move(step)});
   }

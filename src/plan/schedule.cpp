@@ -10,10 +10,15 @@ namespace {
 // The free stretches of an arena, the last of which is endless.
 class Gaps {
  public:
-  Gaps() { add(0, Index(1) << 62); }
+  explicit Gaps(bool equal_sizes) : equal_sizes_(equal_sizes) { add(0, Index(1) << 62); }
 
   // From the smallest that fits.
   Index take(Index bytes) {
+    if (std::vector<Index>& starts = whole_[bytes]; !starts.empty()) {
+      const Index warmest = starts.back();
+      starts.pop_back();
+      return warmest;
+    }
     const auto [size, start] = *by_size_.lower_bound({bytes, 0});
     remove(start);
     if (size > bytes) add(start + bytes, size - bytes);
@@ -21,6 +26,7 @@ class Gaps {
   }
 
   void give(Index start, Index bytes) {
+    if (equal_sizes_) return whole_[bytes].push_back(start);
     if (sizes_.contains(start + bytes)) bytes += remove(start + bytes);
     if (const auto next = sizes_.lower_bound(start);
         next != sizes_.begin() && std::prev(next)->first + std::prev(next)->second == start) {
@@ -39,7 +45,9 @@ class Gaps {
     return bytes;
   }
 
-  std::map<Index, Index> sizes_;  // by start
+  const bool equal_sizes_;
+  std::map<Index, std::vector<Index>> whole_;  // stretches that are kept for their own size
+  std::map<Index, Index> sizes_;               // by start
   std::set<std::pair<Index, Index>> by_size_;
 };
 
@@ -107,7 +115,7 @@ std::vector<Wave> group_into_waves(std::vector<Step> steps) {
   return waves;
 }
 
-Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept) {
+Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept, bool equal_sizes) {
   std::unordered_map<const Buffer*, size_t> last_use;
   for (size_t w = 0; w < waves.size(); ++w) {
     for (const Step& step : waves[w]) {
@@ -116,7 +124,7 @@ Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept) {
   }
 
   Arena arena;
-  Gaps gaps;
+  Gaps gaps(equal_sizes);
   BufferSet seen = kept;
   std::vector<std::vector<const Buffer*>> ending(waves.size());
   for (size_t w = 0; w < waves.size(); ++w) {

@@ -33,6 +33,7 @@ struct Arena {
 };
 
 // Lets the hidden buffers that are not kept share memory when their lifetimes do not overlap.
-Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept);
+// With `equal_sizes` only buffers of one size share, so each thread keeps its part of the memory.
+Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept, bool equal_sizes);
 
 }  // namespace caffe
