@@ -364,6 +364,8 @@ def test_transformer_and_classifier(rng):
     )
     planes = (bgr - [1.0, 2, 3]).transpose(2, 0, 1) / 2
     assert_close(net.predict([image], oversample=False), planes[:, 1:5, 1:5].reshape(1, -1))
+    net.image_dims = np.array([6.0, 6.0])  # as scripts that compute them give them
+    assert_close(net.predict([image], oversample=False), planes[:, 1:5, 1:5].reshape(1, -1))
     five = sum(planes[:, y : y + 4, x : x + 4] for y, x in ((0, 0), (0, 2), (2, 0), (2, 2), (1, 1)))
     assert_close(net.predict([image] * 2)[1], (five + five[..., ::-1]).ravel() / 10)
     assert_close(

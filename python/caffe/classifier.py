@@ -39,13 +39,12 @@ class Classifier(Net):
 
     def predict(self, inputs: Sequence[io.Image], oversample: bool = True) -> io.Image:
         """The first output for each image: the mean over ten crops, or of the centre crop alone."""
-        name, (height, width) = self.inputs[0], self.crop_dims
+        name = self.inputs[0]
         images = (io.resize_image(image, self.image_dims) for image in inputs)
         if oversample:
             crops = (crop for image in images for crop in io.oversample([image], self.crop_dims))
         else:
-            y, x = (self.image_dims[0] - height) // 2, (self.image_dims[1] - width) // 2
-            crops = (image[y : y + height, x : x + width] for image in images)
+            crops = (io.centre_crop(image, self.crop_dims) for image in images)
         batch = [self.transformer.preprocess(name, crop) for crop in crops]
         scores = self.forward_all(None, **{name: batch})[self.outputs[0]]
         return scores.reshape(len(inputs), 10, -1).mean(1) if oversample else scores

@@ -63,14 +63,20 @@ def resize_image(im: ArrayLike, new_dims: Sequence[int], interp_order: int = 1) 
 resize = resize_image
 
 
+def centre_crop(image: Image, crop_dims: Sequence[int]) -> Image:
+    height, width = map(int, crop_dims)
+    top, left = (image.shape[0] - height) // 2, (image.shape[1] - width) // 2
+    return image[top : top + height, left : left + width]
+
+
 def oversample(images: Sequence[Image], crop_dims: Sequence[int]) -> Image:
     """Ten crops of each image: the corners and the centre, then their mirrors."""
     height, width = map(int, crop_dims)
     crops = []
     for image in images:
         y, x = image.shape[0] - height, image.shape[1] - width
-        origins = [(0, 0), (0, x), (y, 0), (y, x), (y // 2, x // 2)]
-        five = [image[top : top + height, left : left + width] for top, left in origins]
+        five = [image[top : top + height, left : left + width] for top in (0, y) for left in (0, x)]
+        five.append(centre_crop(image, crop_dims))
         crops += five + [crop[:, ::-1] for crop in five]
     return np.array(crops, np.float32)
 
