@@ -5,7 +5,11 @@
 namespace caffe::cpu {
 namespace {
 
-constexpr Index kRunFloats = 4096;  // of a panel, to stay in the first-level cache
+// The terms in each of some equal runs, whose rows of a panel stay in the first-level cache.
+CAFFE_INLINE Index run_length(Index terms, Index width) {
+  constexpr Index kRunFloats = 4096;
+  return ceil_div(terms, greater(terms * width / kRunFloats, 1));
+}
 
 // Whether one offset finds a quad in all of an output's tensors, as it nearly always does in a
 // plan.
@@ -55,8 +59,7 @@ CAFFE_INLINE void multiply_block(const CorrelationJob& job, const Block& block,
                                  const PixelClass& pixel_class, const float* panel, Index width,
                                  Index source_plane, float* sums, auto before_last) {
   const Index points = job.strips.points(), terms = pixel_class.terms;
-  const Index run =
-      block.count <= kTileRows ? terms : ceil_div(terms, greater(terms * width / kRunFloats, 1));
+  const Index run = block.count <= kTileRows ? terms : run_length(terms, width);
   const Term* const first = job.tables.terms + pixel_class.first_term;
   for (Index point = 0; point < points; ++point, sums += job.block_rows * width) {
     const float* const weights = panel + point * quotient(job.panels.rows, points) * width;
@@ -246,7 +249,7 @@ CAFFE_INLINE void run(const WeightGradientJob& job, Index unit) {
       float* const panel_totals = totals + (one_chunk ? 0 : sums.start(panel));
       pack_gradients<Element>(job, gradient, {first_item, items, 1}, channels, width, gradients,
                               bias + channels.first);
-      const Index run = ceil_div(terms, greater(terms * width / kRunFloats, 1));
+      const Index run = run_length(terms, width);
       for (Index point = 0; point < points; ++point) {
         const float* const columns = gradients + point * spaced_floats(job.panels.rows * width);
         Tile tile{inputs.data + point * inputs.plane, {}, columns, {}, {}, {}, false};

@@ -38,9 +38,9 @@ void Program::build(std::vector<Step> steps, const Placement& placement, bool op
   if (optimise) {
     waves_ = group_into_waves(std::move(steps));
     // Taking memory over from another core's cache is slower than fetching it anew.
-    arena = overlay_buffers(waves_, placement.kept, true);
-    if (arena.bytes > backend_->cached_bytes())
-      arena = overlay_buffers(waves_, placement.kept, false);
+    const Index cached = backend_->cached_bytes();
+    arena = overlay_buffers(waves_, placement.kept, cached > 0);
+    if (cached > 0 && arena.bytes > cached) arena = overlay_buffers(waves_, placement.kept, false);
   } else {
     for (Step& step : steps) waves_.push_back({std::move(step)});
   }
