@@ -5,7 +5,6 @@ It needs PyTorch, and ONNX Runtime for the latency suite. Nothing is downloaded.
 
 import argparse
 import contextlib
-import faulthandler
 import importlib
 import os
 import tempfile
@@ -50,7 +49,6 @@ def main() -> None:
     options.folder = Path.cwd()
     if device.has_gpu() and not options.cpu:
         caffe.set_mode_gpu()
-    faulthandler.enable()  # torch.compile crashes on some random nets
     log.setLevel("ERROR")
     os.environ.pop("GLOG_minloglevel", None)  # the command is timed by its log
 
