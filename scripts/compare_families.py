@@ -102,7 +102,7 @@ def main() -> None:
     rows = [list(COLUMNS)]
     print("|", " | ".join(COLUMNS), "|\n|" + "---|" * len(COLUMNS))
     try:
-        if has_gpu() and not options.cpu:
+        if not options.cpu and has_gpu():
             caffe.set_mode_gpu()
         for name in (
             f"{family}-{depth}" for depth in options.depths for family in options.families

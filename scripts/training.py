@@ -78,7 +78,7 @@ def draw_confusions(counts: NDArray[np.int64], classes: Sequence[str], title: st
 
 
 def train(family: str, options: argparse.Namespace) -> None:
-    if has_gpu() and not options.cpu:
+    if not options.cpu and has_gpu():
         caffe.set_mode_gpu()
     if options.seed is not None:
         caffe.set_random_seed(options.seed)

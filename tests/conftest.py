@@ -12,7 +12,7 @@ from caffe.logs import log
 if os.environ.get("EMULATE_GPU"):
     import emulator
 
-    emulator.install()
+    emulator.install(emulator.chosen_card())
 
 GPU_PRECISIONS = ["fp32", "tf32"] if has_gpu() else []
 

@@ -1,6 +1,7 @@
 """Builds small nets and solvers for the tests."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import caffe
+from caffe import _core, device
 from caffe import layers as L
 from caffe.proto.files import to_text
 
@@ -68,3 +70,41 @@ def run_python(*arguments, **variables):
         text=True,
         timeout=600,
     )
+
+
+def emulated(code, card="H100", checked=False):
+    """Runs code in a process with an emulated GPU, whose settings are in `machine`."""
+    start = (
+        f"import sys, emulator; from caffe.cli import main; machine = emulator.install('{card}')"
+    )
+    search = [
+        str(ROOT / "tests"),
+        str(ROOT / "tools"),
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
+    return run_python(
+        "-c",
+        f"{start}\n{code}",
+        PYTHONPATH=os.pathsep.join(search),
+        CAFFE_KERNEL_DIR="kernels",
+        CAFFE_CHECK="on" if checked else "off",
+    )
+
+
+def shrunk_gpu(wide_indices=False):
+    """On a GPU with two multiprocessors, small nets get the kernels of large ones."""
+    backend = device.backend()
+    if backend.is_gpu:
+        gpu, tf32 = device.open_gpu(0), os.environ["CAFFE_PRECISION"] == "tf32"
+        gpu.properties.multiprocessors = 2
+        backend = _core.cuda_backend(0, gpu.properties, tf32, gpu.compiler, None, wide_indices)
+    return device.using(backend)
+
+
+def assert_ran(net, cpu, gpu, turing=None):
+    """Each pattern for the net's kind of device is in the name of a kernel that it has run."""
+    patterns = cpu
+    if net._core.backend.is_gpu:
+        patterns = turing if turing and device.gpu_properties(0).architecture < 80 else gpu
+    names = "\n".join(kernel.name for kernel in net._core.explain().kernels)
+    assert [pattern for pattern in patterns if not re.search(pattern, names)] == [], names

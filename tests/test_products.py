@@ -1,15 +1,22 @@
 """Convolutions and fully connected layers against float64, on random shapes."""
 
-import os
-
 import numpy as np
 import pytest
 
 import caffe
 import reference
 from caffe import layers as L
-from caffe.device import has_gpu
-from support import GAUSSIAN, ROOT, assert_close, inputs, net_from, run_python, single_layer
+from support import (
+    GAUSSIAN,
+    ROOT,
+    assert_close,
+    assert_ran,
+    inputs,
+    net_from,
+    run_python,
+    shrunk_gpu,
+    single_layer,
+)
 
 FILLERS = {"weight_filler": GAUSSIAN, "bias_filler": GAUSSIAN}
 
@@ -42,6 +49,7 @@ def check_convolution(kind, rng, tolerance, items, channels, outputs, size, kern
     expected = reference.convolution(x, weights, bias, dy, **settings, quaternion=quaternion)
     for actual, wanted in zip(results, expected, strict=True):
         assert_close(actual, wanted, tolerance)
+    return net
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -106,8 +114,12 @@ def test_larger_convolution(kind, items, channels, outputs, size, kernel, pad, t
 )
 def test_wide_convolution(kind, items, channels, outputs, size, kernel, settings, tolerance, rng):
     """Enough rows for a GPU to stage them in shared memory."""
-    items *= 20 if has_gpu() and not os.environ.get("EMULATE_GPU") else 1
-    check_convolution(kind, rng, tolerance, items, channels, outputs, size, kernel, **settings)
+    with shrunk_gpu():
+        net = check_convolution(
+            kind, rng, tolerance, items, channels, outputs, size, kernel, **settings
+        )
+    staged = ["StagedJob" if channels < 1000 else "FoldRows"]
+    assert_ran(net, cpu=["CorrelationJob"], gpu=staged, turing=["PlainJob"])
 
 
 @pytest.mark.parametrize("seed", range(24))

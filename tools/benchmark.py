@@ -27,6 +27,7 @@ SUITES = (
     "sources",
     "startup",
     "memory",
+    "compilation",
 )
 
 
@@ -47,7 +48,7 @@ def main() -> None:
     parser.add_argument("--waves", action="store_true", help="also time each wave of the plan")
     options = parser.parse_args()
     options.folder = Path.cwd()
-    if device.has_gpu() and not options.cpu:
+    if not options.cpu and device.has_gpu():
         caffe.set_mode_gpu()
     log.setLevel("ERROR")
     os.environ.pop("GLOG_minloglevel", None)  # the command is timed by its log

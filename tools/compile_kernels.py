@@ -1,106 +1,97 @@
-"""Compile the GPU kernels for each architecture, with warnings as errors. Needs no GPU."""
+"""Compile a sample of GPU kernels for each card, and fail on a warning or a spilled register.
 
-import contextlib
-import importlib
+It needs no GPU. A launch that asks for more shared memory than its card has fails as it is made.
+"""
+
+import argparse
 import os
 import re
 import sys
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from unittest import mock
 
-import caffe
-from caffe import _core, device, models
+from caffe import _core
 from caffe import layers as L
-from caffe.installation import INCLUDE_FOLDER
+from caffe.gpus import dotted
 from caffe.logs import log
+from caffe.net_spec import Top
 from caffe.nvrtc import Compiler
-from caffe.proto.files import to_text
+from caffe.selfcheck import FAMILIES, Gpu
+from caffe.selfcheck.cases import Case, record_cases
+from cards import CARDS
 
-TARGETS = [(75, False), (80, False), (90, True)]  # architecture, and whether to use TF32
+# These get every family, and the rest only the kernels that depend on the card.
+THOROUGH = ("T4", "H100")
+MAY_NOT_SPILL = re.compile(r"caffe::cuda::(multiply|map_crews)\w*<.*\n *[\w:<>]+")
 
 
 class StrictCompiler(Compiler):
     def __init__(self, architecture: int) -> None:
-        super().__init__(architecture)
-        self.seen: list[str] = []
+        super().__init__(architecture, "--ptxas-options=--verbose")
+        self.seen: set[str] = set()
+        self.faults: list[str] = []
 
     def __call__(self, sources: Sequence[str]) -> list[bytes]:
-        self.seen += sources
+        self.seen.update(sources)
         return super().__call__(sources)
 
-    def report(self, messages: str) -> None:
-        if messages:
-            sys.exit(messages)
+    def report(self, source: str, messages: str) -> None:
+        if "warning" in messages.lower():
+            self.faults.append(messages)
+        kernels = [match[0] for match in MAY_NOT_SPILL.finditer(source)]
+        if kernels and (spill := re.search(r"[1-9]\d* bytes spill stores", messages)):
+            self.faults.append(f"{spill[0]} in {' and '.join(kernels)}")
 
 
-def run_everything() -> None:
-    """Record every kernel: those of the tests' layer cases and solvers, and a study model's."""
-    cases, files = map(importlib.import_module, ("cases", "files"))
-    files.write_files()
-    for name, case in cases.names().items():
-        if name.endswith("1") or case.type in ("Convolution", "QuaternionBatchNorm"):
-            cases.run_layer(caffe, case)
-    study_model = models.build("mnist/FQReLU-QFC-1-4", data="mnist-sample").write("model")
-    for solver in (
-        cases.open_solver(caffe, "Adam", "clip_gradients: 1"),
-        caffe.get_solver(study_model),
-    ):
-        solver._core.run([0.1])  # step() would wait for an iteration to be counted
-    for net in solver.test_nets:
-        net.forward()
+def _study_model(x: Top) -> object:
+    x = L.FQReLU(L.QuaternionConvolution(L.ToQuaternion(x), num_output=16, kernel_size=5))
+    x = L.QuaternionPooling(x, pool="AVE", kernel_size=3, stride=2)
+    return L.QIP(L.FQReLU(L.QuaternionConvolution(x, num_output=16, kernel_size=5)), num_output=10)
 
-    n = caffe.NetSpec()
-    fillers = [{"type": name} for name in ("qhe", "positive_unitball", "bilinear")]
-    n.x, n.noise, n.tent = L.DummyData(shape={"dim": [16, 4, 9, 9]}, data_filler=fillers, ntop=3)
-    n.y = L.Dropout(L.Pooling(n.x, pool="STOCHASTIC", kernel_size=2))
-    n.wide = L.DummyData(shape={"dim": [64, 32, 28, 28]})
-    n.z = L.Convolution(L.QuaternionDropout(n.wide), num_output=64, kernel_size=3, stride=2)
-    n.loss = L.Reduction(
-        L.Pooling(
-            L.Convolution(n.z, num_output=64, kernel_size=1, pad=4), pool="AVE", global_pooling=True
-        ),
-        loss_weight=1,
-    )
-    n.folded = L.BatchNorm(
-        L.Convolution(n.tent, num_output=4, kernel_size=1), use_global_stats=True
-    )
-    Path("more.prototxt").write_text(to_text(n.to_proto()))
-    (net := caffe.Net("more.prototxt", caffe.TRAIN)).forward()
-    net.backward()
+
+def _residual_block(x: Top) -> object:
+    inner = L.ReLU(L.Convolution(x, num_output=128, kernel_size=3, pad=1))
+    return L.ReLU(L.Eltwise(x, L.Convolution(inner, num_output=256, kernel_size=1)))
+
+
+def _attention(x: Top) -> object:
+    return L.AxialAttention(x, heads=8)
+
+
+# Real sizes decide the tiles, and so the registers.
+FULL_SIZE = [
+    Case("study model", _study_model, [(100, 3, 32, 32)]),
+    Case("residual block", _residual_block, [(64, 256, 28, 28)]),
+    Case("attention", _attention, [(64, 128, 28, 28)]),
+]
+
+
+def compile_for(card: _core.GpuProperties) -> list[str]:
+    compiler = StrictCompiler(card.architecture)
+    gpu = Gpu(-1, card, compiler)
+    for family in FAMILIES:
+        if card.name in THOROUGH or "products" in family.name:
+            backend = gpu.backend(family, lambda kernels: None)
+            if backend:
+                family.run(backend, True)
+    for case in FULL_SIZE:
+        record_cases([case], _core.cuda_backend(-1, card, True, compiler))
+    # Any two steps can share a launch, so no two files may define the same name.
+    compiler.compile("".join(sorted(set(re.findall(r"#include .*\n", "".join(compiler.seen))))))
+    count, nvrtc = len(compiler.seen), dotted(compiler.version)
+    print(f"{card.name} (sm_{card.architecture}): {count} kernels by NVRTC {nvrtc}", flush=True)
+    return [f"{card.name}: {fault}" for fault in compiler.faults]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cards", nargs="+", choices=CARDS, default=list(CARDS))
+    options = parser.parse_args()
     log.setLevel("ERROR")
-    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "bvlc"))
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["CAFFE_KERNEL_DIR"] = scratch  # a cached kernel would hide its warnings
-        for architecture, tf32 in TARGETS:
-            compiler = StrictCompiler(architecture)
-            gpu = _core.GpuProperties(
-                f"sm_{architecture}",
-                architecture,
-                132,
-                1 << 36,
-                (64 if architecture < 80 else 163) << 10,
-            )
-            backend = _core.cuda_backend(-1, gpu, tf32, compiler)
-            (folder := Path(scratch, gpu.name)).mkdir()
-            with (
-                contextlib.chdir(folder),
-                mock.patch.object(device, "backend", return_value=backend),
-            ):
-                run_everything()
-            text = "".join(compiler.seen)
-            for file in INCLUDE_FOLDER.rglob("*.cpp"):
-                if "CAFFE_KERNEL;" in file.read_text() and file.name not in text:
-                    sys.exit(f"no net here uses the kernels of {file.name}")
-            if architecture >= 80 and "multiply_staged" not in text:
-                sys.exit("no net here uses the staged kernel")
-            # Any two steps can share a launch, so no two files may define the same name.
-            compiler.compile("".join(sorted(set(re.findall(r"#include .*\n", text)))))
-            print(f"sm_{architecture}: {len(compiler.seen)} kernels compiled")
+        os.environ["CAFFE_KERNEL_DIR"] = scratch  # a cached kernel would hide its messages
+        faults = [fault for name in options.cards for fault in compile_for(CARDS[name])]
+    sys.exit("\n".join(faults) or 0)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ class Backend {
 
   // Returns zeroed memory.
   virtual std::shared_ptr<void> allocate(Index bytes) = 0;
+  // The same with any contents.
+  virtual std::shared_ptr<void> allocate_scratch(Index bytes) { return allocate(bytes); }
   virtual void upload(void* /*device*/, const void* /*host*/, Index /*bytes*/) {}
   virtual void download(void* /*host*/, const void* /*device*/, Index /*bytes*/) {}
   virtual void synchronize() {}
@@ -35,6 +37,11 @@ class Backend {
   virtual void synchronize_all() {}
 
   virtual std::unique_ptr<Executable> compile(std::vector<Wave> waves) = 0;
+
+  // Whether a GPU computes all addresses in 64 bits, however small the buffers.
+  virtual bool has_wide_indices() const { return false; }
+  // Which build of each functor the CPU runs.
+  virtual cpu::InstructionSet instruction_set() const { return cpu::InstructionSet::kBaseline; }
 
   // For so many quads of problems, each with `slots` of memory and about `calls` in a loop.
   virtual Crews crews(Index quads, Index slots, Index calls) const = 0;
@@ -62,6 +69,8 @@ std::shared_ptr<void> allocate_host(Index bytes);
 
 // Without a count of its own, it follows set_cpu_threads.
 BackendPtr cpu_backend(int threads = 0);
+// Slow and simple, for checking the others against.
+BackendPtr plain_backend();
 int cpu_threads();
 // Affects nets that are planned afterwards.
 void set_cpu_threads(int threads);
@@ -75,8 +84,19 @@ struct GpuProperties {
   int multiprocessors;
   Index memory_bytes;
   Index shared_bytes;  // the most that one block can have
+  // What the blocks on one multiprocessor divide among them, and the driver's share of each.
+  Index pooled_shared_bytes, reserved_shared_bytes;
+  int registers;
+
+  // How many blocks a multiprocessor holds at once.
+  int resident_blocks(Index block_shared_bytes, int thread_registers) const {
+    return int(lesser(pooled_shared_bytes / greater(block_shared_bytes + reserved_shared_bytes, 1),
+                      registers / (kGpuBlockThreads * thread_registers)));
+  }
 };
 
+// 12040 for a driver of CUDA 12.4, or 0 if there is none.
+int cuda_driver_version();
 // Loads the driver, but creates no context.
 std::vector<GpuProperties> list_gpus();
 
@@ -84,6 +104,9 @@ struct GpuOptions {
   GpuProperties target;
   bool tf32;
   KernelCompiler compiler;
+  // Sees a program's kernels before any is loaded, and throws if they may not run.
+  std::function<void(const std::vector<Kernel>&)> admit = {};
+  bool wide_indices = false;  // also for small buffers, so that small nets can check them
 };
 
 BackendPtr cuda_backend(int ordinal, GpuOptions options);

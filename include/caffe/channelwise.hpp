@@ -117,12 +117,19 @@ struct SumChannelParts {
         totals[n] = totals[n] + partials.load<4>(part, sum * N + n, 4 * quad);
     }
     CAFFE_UNROLL
-    for (int lane = 0; lane < 4; ++lane) {
+    for (int i = 0; i < 4 * N; ++i)
+      totals[i / 4].lanes[i % 4] = team.sum(totals[i / 4].lanes[i % 4]);
+    // Up to four members finish a channel each.
+    CAFFE_UNROLL_ON_GPU(1)
+    for (int lane = team.rank; lane < 4; lane += team.size) {
+      const Index c = 4 * quad + lane;
+      if (c >= partials.channels) break;
       Array<float, N> own;
       CAFFE_UNROLL
-      for (int n = 0; n < N; ++n) own[n] = team.sum(totals[n].lanes[lane]);
-      const Index c = 4 * quad + lane;
-      if (team.rank != lane % team.size || c >= partials.channels) continue;
+      for (int n = 0; n < N; ++n) {
+        const auto& lanes = totals[n].lanes;
+        own[n] = lane == 0 ? lanes[0] : lane == 1 ? lanes[1] : lane == 2 ? lanes[2] : lanes[3];
+      }
       if constexpr (N == 1) {
         finish(sum, c, own[0]);
       } else {

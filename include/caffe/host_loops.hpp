@@ -69,10 +69,10 @@ CAFFE_HOST_TASK(avx512_task, 16, flatten, target("avx512f,avx512vl,avx512dq,avx5
 #undef CAFFE_HOST_TASK
 
 template <class Loop>
-Task best_task() {
+Task task_for([[maybe_unused]] InstructionSet set) {
 #ifdef __x86_64__
-  if (instruction_set() == InstructionSet::kAvx512) return avx512_task<Loop>;
-  if (instruction_set() == InstructionSet::kAvx2) return avx2_task<Loop>;
+  if (set == InstructionSet::kAvx512) return avx512_task<Loop>;
+  if (set == InstructionSet::kAvx2) return avx2_task<Loop>;
 #endif
   return baseline_task<Loop>;
 }

@@ -80,7 +80,7 @@ class Recorder {
   template <class F>
   void map(Extent extent, const F& functor, Index row = 1, Index cycles = 1) {
     const Map<F> loop{extent, functor};
-    add(loop, {cpu::best_task<Map<F>>(), extent.count(), extent.count() * greater(row, cycles)},
+    add(loop, {task<Map<F>>(), extent.count(), extent.count() * greater(row, cycles)},
         map_launch(extent.count(), row));
   }
 
@@ -94,7 +94,7 @@ class Recorder {
   void map_channels(Sites sites, const Tensor<float>& written, const F& functor, Index loads = 1) {
     const Index rows = sites.items * sites.height;
     add(ChannelMap<F>{sites, functor},
-        {cpu::best_task<ChannelMap<F>>(), rows, rows * sites.width * (sites.channels + 16) * loads},
+        {task<ChannelMap<F>>(), rows, rows * sites.width * (sites.channels + 16) * loads},
         channel_map_launch(sites, written.channel_stride == 1));
   }
 
@@ -104,7 +104,7 @@ class Recorder {
     const bool on_chip = crews.gpu_bytes() <= backend_->on_chip_bytes();
     float* const memory =
         on_chip ? nullptr : scratch(crews.count * spaced(crews.slots) * crews.lanes);
-    add(CrewMap<F>{crews, memory, functor}, {cpu::best_task<CrewMap<F>>(), crews.count, cycles},
+    add(CrewMap<F>{crews, memory, functor}, {task<CrewMap<F>>(), crews.count, cycles},
         crew_launch(crews, on_chip));
   }
 
@@ -137,6 +137,11 @@ class Recorder {
 
  private:
   class StepBuilder;
+
+  template <class Loop>
+  cpu::Task task() const {
+    return cpu::task_for<Loop>(backend_->instruction_set());
+  }
 
   void* placeholder(const BufferPtr& buffer);
   void add_step(const void* functor, Index bytes, const std::type_info& type, CpuLaunch cpu,

@@ -14,6 +14,7 @@ class FieldVisitor {
   virtual void open(const char* source_file) = 0;  // null unless the struct is a kernel
   virtual void close() = 0;
   virtual void integer(Int64 value, const std::type_info* enumeration) = 0;
+  virtual void argument(Int64 value) = 0;
   virtual void real(float value) = 0;
   virtual void pointer(const void* field, const std::type_info& type, bool writes) = 0;
 
@@ -75,6 +76,8 @@ void visit(FieldVisitor& visitor, const T& value) {
     visitor.pointer(&value, typeid(T), !std::is_const_v<std::remove_pointer_t<T>>);
   } else if constexpr (std::is_same_v<T, float>) {
     visitor.real(value);
+  } else if constexpr (std::is_same_v<T, Argument>) {
+    visitor.argument(value.value);
   } else if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
     visitor.integer(static_cast<Int64>(value), std::is_enum_v<T> ? &typeid(T) : nullptr);
   } else {

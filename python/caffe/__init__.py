@@ -17,6 +17,7 @@ from caffe.compatibility import (
     solver_rank,
 )
 from caffe.device import set_device, set_mode_cpu, set_mode_gpu, set_num_threads
+from caffe.installation import VERSION
 from caffe.layer import Layer
 from caffe.net import TEST, TRAIN, Net, layer_type_list
 from caffe.net_spec import NetSpec, layers, params, to_proto
@@ -35,7 +36,7 @@ from caffe.solver import (
 )
 from caffe.torch_weights import load_torch_weights
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "NCCL",

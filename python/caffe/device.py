@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from typing import TYPE_CHECKING
 
-from caffe import _core
+from caffe import _core, gpus
 from caffe._core import Error
+from caffe.errors import at_place
+from caffe.logs import log
 
-OLDEST_ARCHITECTURE = 75
+if TYPE_CHECKING:
+    from caffe.selfcheck import Gpu
 
 _use_gpu = False
 _ordinal = 0
@@ -45,43 +49,50 @@ def _default_threads() -> int:
 
 
 def gpu_properties(ordinal: int) -> _core.GpuProperties:
-    try:
-        gpus = _core.list_gpus()
-    except Error as error:
-        raise Error(
-            f"cannot use GPU {ordinal}: {error}. Install a driver, or use the CPU"
-        ) from None
-    if not 0 <= ordinal < len(gpus):
-        found = f"the GPUs are numbered 0 to {len(gpus) - 1}" if gpus else "no GPU is visible"
-        raise Error(f"cannot use GPU {ordinal}: {found}")
-    return gpus[ordinal]
+    with at_place(f"cannot use GPU {ordinal}"):
+        return gpus.properties(ordinal)
 
 
-def has_gpu() -> bool:
-    try:
-        return bool(_core.list_gpus())
-    except Error:
-        return False
+def open_gpu(ordinal: int) -> "Gpu":
+    from caffe.selfcheck import Gpu
+
+    properties = gpu_properties(ordinal)
+    with at_place(f"cannot use GPU {ordinal}"):
+        return Gpu(ordinal, properties, gpus.compiler_for(properties))
 
 
 @cache
-def _gpu_backend(ordinal: int, tf32: bool) -> _core.Backend:
-    gpu = gpu_properties(ordinal)
-    if gpu.architecture < OLDEST_ARCHITECTURE:
-        raise Error(f"cannot use GPU {ordinal}: {gpu.name} is older than compute capability 7.5")
-    try:
-        from caffe.nvrtc import Compiler
-    except ImportError:
-        raise Error(
-            f"cannot use GPU {ordinal}: NVIDIA's run-time compiler is not installed. Run "
-            'pip install ".[cuda]" in the qcaffe folder'
-        ) from None
-    return _core.cuda_backend(ordinal, gpu, tf32, Compiler(gpu.architecture))
+def _gpu_backend(ordinal: int, tf32: bool, checked: bool) -> _core.Backend:
+    from caffe.selfcheck import Guard  # which builds nets, and so imports this module
+
+    gpu = open_gpu(ordinal)
+    admit = Guard(gpu) if checked else None
+    with at_place(f"cannot use GPU {ordinal}"):
+        return _core.cuda_backend(ordinal, gpu.properties, tf32, gpu.compiler, admit)
 
 
 def gpu_backend(ordinal: int) -> _core.Backend:
     with _creating:
-        return _gpu_backend(ordinal, setting("CAFFE_PRECISION", "tf32", "fp32") == "tf32")
+        return _gpu_backend(ordinal, *_gpu_settings())
+
+
+def _gpu_settings() -> tuple[bool, bool]:
+    precision, check = (
+        setting("CAFFE_PRECISION", "tf32", "fp32"),
+        setting("CAFFE_CHECK", "on", "off"),
+    )
+    return precision == "tf32", check == "on"
+
+
+def has_gpu(ordinal: int = 0) -> bool:
+    """For when nobody asked for one. If there is a GPU that cannot be used, this logs why."""
+    settings = _gpu_settings()  # a mistyped one is no reason to take the CPU
+    try:
+        with _creating:
+            return bool(gpus.visible()) and bool(_gpu_backend(ordinal, *settings))
+    except Error as error:
+        log.warning("Using the CPU: %s", error)
+        return False
 
 
 def backend() -> _core.Backend:
@@ -102,11 +113,18 @@ def parse_gpus(flag: str) -> list[int]:
     """The GPUs in "all", or in a list such as "0,2"."""
     if flag == "all":
         gpu_properties(0)
-        return list(range(len(_core.list_gpus())))
+        return list(range(len(gpus.visible())))
     try:
         return [int(part) for part in flag.split(",")]
     except ValueError:
         raise Error(f'--gpu takes a GPU number, such as 0, not "{flag}"') from None
+
+
+def chosen_gpus(flag: str | None) -> list[int]:
+    """Those that a --gpu flag names, or without one the first if it can be used."""
+    if flag is None:
+        return [0] if has_gpu() else []
+    return parse_gpus(flag)
 
 
 def _select(use_gpu: bool, ordinal: int) -> None:

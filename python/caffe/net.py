@@ -56,12 +56,25 @@ class Net:
             self.copy_from(weights)
 
     @classmethod
-    def _described(cls, stated: tuple[Description, Message], seed: int, passes: int = 1) -> "Net":
+    def _described(
+        cls,
+        stated: tuple[Description, Message],
+        seed: int,
+        passes: int = 1,
+        planned: bool | None = None,
+    ) -> "Net":
         net = cls.__new__(cls)
-        net._build(*stated, seed, passes)
+        net._build(*stated, seed, passes, planned)
         return net
 
-    def _build(self, description: Description, state: Message, seed: int, passes: int = 1) -> None:
+    def _build(
+        self,
+        description: Description,
+        state: Message,
+        seed: int,
+        passes: int = 1,
+        planned: bool | None = None,
+    ) -> None:
         placed = description.layers(state)
         backend = device.backend()
         specs, hosts = [], {}
@@ -73,7 +86,7 @@ class Net:
                 if layer.param.type in host_layers.TYPES:
                     hosts[index] = host_layers.Host(layer.param, layer.place, state.phase)
                     hosts[index].attach(spec, backend)
-        optimise = device.setting("CAFFE_PLAN", "on", "off") == "on"
+        optimise = device.setting("CAFFE_PLAN", "on", "off") == "on" if planned is None else planned
         force_backward = description.param.force_backward
         self._core = _core.Net(specs, state.phase == TRAIN, force_backward, backend, seed, optimise)
         self._passes = Passes(self._core, hosts, any(spec.has_varying_records for spec in specs))

@@ -9,9 +9,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from caffe import _core
+from caffe import _core, kernel_cache
 from caffe._core import Error
-from caffe.files import StrPath, cache_folder, read_bytes, write_new
+from caffe.files import StrPath, read_bytes, write_new
 from caffe.installation import INCLUDE_FOLDER, LIBRARY, sources_digest
 
 _FLAGS = "-std=c++20 -O3 -shared -fPIC -ffp-contract=fast -fno-math-errno -Wno-psabi"
@@ -27,7 +27,7 @@ def _build(path: StrPath) -> Path:
     content = read_bytes(path)
     digest = hashlib.sha256(sources_digest() + content + os.fsencode(LIBRARY)).hexdigest()
     # GPU kernels include this copy, so a change to the file changes their cache keys too.
-    source = (cache_folder("CAFFE_KERNEL_DIR", "kernels") / digest / "plugin.cpp").absolute()
+    source = (kernel_cache.folder() / digest / "plugin.cpp").absolute()
     library = source.with_suffix(".so")
     checksum = source.with_suffix(".sha256")
     with contextlib.suppress(OSError):

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <regex>
 
 #include "caffe/error.hpp"
 #include "caffe/shape.hpp"
@@ -44,6 +45,24 @@ void Faults::raise_if_reported() {
   throw Error(messages_[(word >> 32) - 1](value));
 }
 
+Kernel Step::kernel() const {
+  static const std::regex kNamespaces(R"((\w+|\(anonymous namespace\))::)");
+  std::string described = std::regex_replace(type_name(*type), kNamespaces, "");
+  const bool on_gpu = !expression.empty();
+  if (const std::string& variant = on_gpu ? gpu.variant : cpu.variant; !variant.empty())
+    described += ", " + variant;
+  if (on_gpu && needs_wide_index) described += ", 64-bit indices";
+  return {name, described, sources};
+}
+
+std::vector<Kernel> kernels_of(const std::vector<Wave>& waves) {
+  std::vector<Kernel> kernels;
+  for (const Wave& wave : waves) {
+    for (const Step& step : wave) kernels.push_back(step.kernel());
+  }
+  return kernels;
+}
+
 void* Step::address(const Access& access) const {
   void* pointer;
   std::memcpy(&pointer, &functor[access.field], sizeof pointer);
@@ -72,6 +91,11 @@ class Recorder::StepBuilder final : public FieldVisitor {
     step_.needs_wide_index |= std::abs(value) >= kNarrowLimit;
     if (wants_source_ && enumeration) return write(type_name(*enumeration), '(', value, "),");
     write(value, ',');
+  }
+
+  void argument(Int64 value) override {
+    if (wants_source_) step_.arguments.push_back(value);
+    write("{#},");
   }
 
   void real(float value) override { write("__int_as_float(", std::bit_cast<int>(value), "),"); }
@@ -160,11 +184,13 @@ void Recorder::add_step(const void* functor, Index bytes, const std::type_info& 
   if ((on_gpu ? gpu.blocks : cpu.units) == 0) return;
   Step& step = steps_.emplace_back();
   step.name = name_;
+  step.type = &type;
   step.functor.resize(bytes);
   std::memcpy(step.functor.data(), functor, bytes);
-  step.cpu = cpu;
+  step.cpu = std::move(cpu);
   step.gpu = std::move(gpu);
-  step.needs_wide_index = step.gpu.blocks * kGpuBlockThreads >= kNarrowLimit;
+  step.needs_wide_index =
+      backend_->has_wide_indices() || step.gpu.blocks * kGpuBlockThreads >= kNarrowLimit;
   if (on_gpu) step.expression = type_name(type);
   StepBuilder builder(step, buffers_, on_gpu);
   visit(builder, step.functor.data());
@@ -176,8 +202,13 @@ GpuLaunch Recorder::map_launch(Index calls, Index row) {
 }
 
 GpuLaunch Recorder::crew_launch(Crews crews, bool on_chip) {
-  return {text("map_crews<", crews.lanes, ", ", on_chip, '>'), crews.count,
-          on_chip ? crews.gpu_bytes() : 4 * kGpuBlockThreads, 128, true};
+  return {.entry = text("map_crews<", crews.lanes, ", ", on_chip, '>'),
+          .blocks = crews.count,
+          .shared_bytes = on_chip ? crews.gpu_bytes() : 4 * kGpuBlockThreads,
+          .registers = 128,
+          .alone = true,
+          .variant = text(crews.lanes, " lanes, ", crews.turns > 1 ? "several turns" : "one turn",
+                          on_chip ? ", on chip" : ", off chip")};
 }
 
 GpuLaunch Recorder::channel_map_launch(Sites sites, bool channels_first) {

@@ -110,13 +110,17 @@ class CpuBackend final : public Backend {
     return std::make_unique<CpuExecutable>(std::move(waves), threads());
   }
 
+  InstructionSet instruction_set() const override { return cpu::instruction_set(); }
+
   // The last-level caches of two clusters of cores.
   Index cached_bytes() const override { return threads() > 1 ? 64 << 20 : 0; }
 
   Crews crews(Index quads, Index slots, Index) const override {
     constexpr Index kCrewsPerThread = 2;
     const int lanes = 4 << int(instruction_set());
-    return {lesser(ceil_div(4 * quads, lanes), kCrewsPerThread * threads()), lanes, slots};
+    const Index sets = ceil_div(4 * quads, lanes),
+                count = lesser(sets, kCrewsPerThread * threads());
+    return {count, lanes, slots, ceil_div(sets, count)};
   }
 
   void correlate(Recorder& recorder, const Correlation& product) const override {

@@ -114,6 +114,11 @@ std::vector<Band> cut_into_bands(const Window& window, Index count, WindowTables
   return bands;
 }
 
+std::string variant_of(Algebra algebra, const Strips& strips, Index bands = 1) {
+  return std::string(name_of(algebra)) + (strips.used() ? ", Winograd" : ", direct") +
+         (bands > 1 ? ", in bands" : "");
+}
+
 // Roughly the cycles of one of a convolution's three products.
 Index work_of(const Convolution& shape, Algebra algebra) {
   const auto& axes = shape.window.axes;
@@ -199,7 +204,9 @@ void record_correlation(Recorder& recorder, const Correlation& given, int thread
                               {std::ssize(bands), recorder.constant(bands),
                                recorder.constant(tables.classes), recorder.constant(tables.targets),
                                recorder.constant(tables.terms)}},
-               {kernels().correlate, chunks * shares, work_of(shape, algebra)}, {});
+               {kernels().correlate, chunks * shares, work_of(shape, algebra),
+                variant_of(algebra, strips, std::ssize(bands))},
+               {});
 }
 
 Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradient& given,
@@ -241,12 +248,13 @@ Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradien
   }
 
   float* const partials = recorder.scratch(layout.count());
-  recorder.add(
-      WeightGradientJob{product, strips, padded,
-                        panels_for(algebra, chunk_items * pixels, shape.outputs), chunk_items,
-                        shares, recorder.constant(row_offsets), recorder.constant(terms), layout,
-                        partials},
-      {kernels().weight_gradient, shape.groups * parts * shares, work_of(shape, algebra) + 1}, {});
+  recorder.add(WeightGradientJob{product, strips, padded,
+                                 panels_for(algebra, chunk_items * pixels, shape.outputs),
+                                 chunk_items, shares, recorder.constant(row_offsets),
+                                 recorder.constant(terms), layout, partials},
+               {kernels().weight_gradient, shape.groups * parts * shares,
+                work_of(shape, algebra) + 1, variant_of(algebra, strips)},
+               {});
   return {layout, partials};
 }
 

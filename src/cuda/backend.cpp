@@ -19,19 +19,21 @@ class CompilingBackend : public Backend {
   bool is_gpu() const override { return true; }
   std::string name() const override { return options_.target.name; }
 
+  bool has_wide_indices() const override { return options_.wide_indices; }
   Index on_chip_bytes() const override { return options_.target.shared_bytes; }
 
   // Wider crews while their loops leave threads idle, two fit a multiprocessor and all have work.
   Crews crews(Index quads, Index slots, Index calls) const override {
-    const Index wanted = 2 * options_.target.multiprocessors;
+    const GpuProperties& gpu = options_.target;
+    const Index wanted = 2 * gpu.multiprocessors;
     int lanes = 4;
     while (lanes < 32 && 2 * lanes * calls <= kGpuBlockThreads && 4 * quads >= 2 * lanes * wanted &&
-           2 * Crews{1, 2 * lanes, slots}.gpu_bytes() < on_chip_bytes() - 1024) {
+           gpu.resident_blocks(Crews{1, 2 * lanes, slots, 1}.gpu_bytes(), 128) >= 2) {
       lanes *= 2;
     }
     // The same number of turns for each.
-    const Index sets = ceil_div(4 * quads, lanes);
-    return {ceil_div(sets, ceil_div(sets, wanted)), lanes, slots};
+    const Index sets = ceil_div(4 * quads, lanes), turns = ceil_div(sets, wanted);
+    return {ceil_div(sets, turns), lanes, slots, turns};
   }
 
   void correlate(Recorder& recorder, const Correlation& product) const override {
@@ -49,12 +51,17 @@ class CompilingBackend : public Backend {
       void launch(Index) override {}
     };
     std::vector<std::string> sources;
-    for (Launch& launch : generate_launches(waves)) sources.push_back(std::move(launch.source));
+    for (Launch& launch : launches_of(waves)) sources.push_back(std::move(launch.source));
     options_.compiler(sources);
     return std::make_unique<Idle>();
   }
 
  protected:
+  std::vector<Launch> launches_of(const std::vector<Wave>& waves) const {
+    if (options_.admit) options_.admit(kernels_of(waves));
+    return generate_launches(waves, options_.target);
+  }
+
   GpuOptions options_;
 };
 
@@ -87,6 +94,13 @@ class CudaBackend final : public CompilingBackend {
   }
 
   std::shared_ptr<void> allocate(Index bytes) override {
+    const std::shared_ptr<void> memory = allocate_scratch(bytes);
+    driver().set_bytes(memory.get(), 0, bytes, kStream);
+    synchronize();
+    return memory;
+  }
+
+  std::shared_ptr<void> allocate_scratch(Index bytes) override {
     void* memory;
     const int status = cu().allocate.status(&memory, greater(bytes, 1));
     if (status == kOutOfMemory) {
@@ -95,10 +109,7 @@ class CudaBackend final : public CompilingBackend {
                              mebibytes(bytes)));
     }
     check(status, "cuMemAlloc");
-    const std::shared_ptr<void> owner = own(memory, context_, driver().free);
-    driver().set_bytes(memory, 0, bytes, kStream);
-    synchronize();
-    return owner;
+    return own(memory, context_, driver().free);
   }
 
   // Transfers finish before they return, since another thread's stream may use the buffer next.
@@ -117,11 +128,11 @@ class CudaBackend final : public CompilingBackend {
   int ordinal() const override { return ordinal_; }
 
   std::unique_ptr<Executable> compile(std::vector<Wave> waves) override {
-    std::vector<Launch> launches = generate_launches(waves);
+    std::vector<Launch> launches = launches_of(waves);
     auto executable = std::make_unique<GraphExecutable>();
     executable->context = context_;
     executable->modules = load(launches);
-    if (!launches.empty()) executable->instance = capture(launches, executable->modules);
+    if (!launches.empty()) executable->instance = instantiate(launches, executable->modules);
     return executable;
   }
 
@@ -155,34 +166,32 @@ class CudaBackend final : public CompilingBackend {
     return modules;
   }
 
-  std::shared_ptr<void> capture(std::vector<Launch>& launches,
-                                const std::vector<std::shared_ptr<void>>& modules) const {
-    std::vector<Handle> functions(launches.size());
-    for (size_t i = 0; i < launches.size(); ++i) {
-      cu().module_function(&functions[i], modules[i].get(), kEntryPoint);
-      driver().set_function_attribute(functions[i], kMaxDynamicSharedBytes,
-                                      int(launches[i].shared_bytes));
-    }
+  // From explicit nodes, since any other thread's CUDA call could break a stream capture.
+  std::shared_ptr<void> instantiate(std::vector<Launch>& launches,
+                                    const std::vector<std::shared_ptr<void>>& modules) const {
     // From Hopper on, a kernel is set up while the one before it runs; see begin_wave.
-    const LaunchAttribute overlap{kProgrammaticStreamSerialization, {1}};
-    driver().begin_capture(kStream, kCaptureThreadLocal);
-    int status = 0;
-    for (size_t i = 0; i < launches.size() && status == 0; ++i) {
-      const LaunchConfig config{{unsigned(launches[i].blocks), 1, 1},
-                                {kGpuBlockThreads, 1, 1},
-                                unsigned(launches[i].shared_bytes),
-                                kStream,
-                                &overlap,
-                                i > 0 && options_.target.architecture >= 90};
-      std::vector<void*> arguments;
-      for (void*& argument : launches[i].arguments) arguments.push_back(&argument);
-      status = driver().launch.status(&config, functions[i], arguments.data(), nullptr);
-    }
-    Handle graph, instance;
-    const int end_status = driver().end_capture.status(kStream, &graph);
-    check(status, "cuLaunchKernelEx");
-    check(end_status, "cuStreamEndCapture");
+    const bool overlaps = options_.target.architecture >= 90 &&
+                          cuda_driver_version() >= ProgrammaticEdge::kSinceDriver;
+    Handle graph, previous = nullptr, instance;
+    cu().create_graph(&graph, 0);
     const std::shared_ptr<void> graph_owner = own(graph, context_, driver().destroy_graph);
+    for (size_t i = 0; i < launches.size(); ++i) {
+      Launch& launch = launches[i];
+      Handle function, node;
+      driver().module_function(&function, modules[i].get(), kEntryPoint);
+      driver().set_function_attribute(function, kMaxDynamicSharedBytes, int(launch.shared_bytes));
+      std::vector<void*> arguments;
+      for (Int64& argument : launch.arguments) arguments.push_back(&argument);
+      const KernelNode kernel{.function = function,
+                              .grid = {unsigned(launch.blocks), 1, 1},
+                              .block = {kGpuBlockThreads, 1, 1},
+                              .shared_bytes = unsigned(launch.shared_bytes),
+                              .arguments = arguments.data()};
+      const bool waits = previous && !overlaps;
+      driver().add_kernel(&node, graph, waits ? &previous : nullptr, waits, &kernel);
+      if (previous && overlaps) add_programmatic_edge(graph, previous, node);
+      previous = node;
+    }
     driver().instantiate(&instance, graph, 0);
     return own(instance, context_, driver().destroy_instance);
   }

@@ -12,16 +12,32 @@ void record(Recorder& recorder, const Product& product, const TilingChoice& choi
             const GpuOptions& options) {
   const Algebra algebra = product.layout.algebra;
   const Tiling& tiling = choice.tiling;
-  const Index blocks = product.groups() * product.parts() *
-                       ceil_div(product.rows(), tiling.block_rows()) *
-                       ceil_div(product.columns(), tiling.block_columns(algebra));
-  const Index shared_bytes =
-      tiling.slices() == 1 ? 0 : kGpuBlockThreads * tiling.owned(algebra) * sizeof(Quad);
   const std::string entry = text("multiply<caffe::Algebra(", int(algebra), "), ",
                                  uses_tf32(options), ", caffe::cuda::Tiling{", tiling.row_tiles,
                                  ", ", tiling.column_tiles, ", ", tiling.row_warps, "}>");
-  recorder.add(TensorCoreJob<Product>{product}, {},
-               {entry, blocks, shared_bytes, choice.registers});
+  recorder.add(
+      TensorCoreJob<Product>{product}, {},
+      {.entry = entry,
+       .blocks = BlockPlace::count(product, tiling.block_rows(), tiling.block_columns(algebra)),
+       .shared_bytes = tiling.shared_bytes(algebra),
+       .registers = choice.registers,
+       .variant = text(name_of(algebra), ", ", precision_of(options), ", ", tiling.block_rows(),
+                       'x', tiling.block_columns(algebra), " in ", tiling.slices(), " slices")});
+}
+
+template <class Product>
+void record(Recorder& recorder, const Product& product, const PlainChoice& choice,
+            const GpuOptions&) {
+  const Algebra algebra = product.layout.algebra;
+  const PlainTile tile = choice.tile;
+  recorder.add(
+      PlainJob<Product>{product}, {},
+      {.entry = text("multiply_plain<caffe::Algebra(", int(algebra), "), caffe::cuda::PlainTile{",
+                     tile.rows, ", ", tile.quads, "}>"),
+       .blocks = BlockPlace::count(product, tile.rows, tile.columns(algebra)),
+       .shared_bytes = tile.shared_bytes(algebra),
+       .registers = 128,
+       .variant = text(name_of(algebra), ", float32, ", tile.rows, 'x', tile.columns(algebra))});
 }
 
 // The mean and the greatest number of taps that connect one target pixel.
@@ -46,7 +62,8 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
   const Window& window = shape.window;
   // A quaternion tile is 8 columns wide. With 4 or fewer, expanding to reals wastes no more.
   const bool stages = suits_staging(product, options.target);
-  const bool mixes = !stages && shape.has_whole_quaternions() && shape.target_channels() > 16;
+  const bool mixes = !stages && shape.has_whole_quaternions() &&
+                     (shape.target_channels() > 16 || !has_tf32(options.target));
   const PackedWeights layout =
       PackedWeights::of(shape, mixes ? Algebra::kQuaternion : Algebra::kReal);
   Correlation with_packed = product;
@@ -60,19 +77,29 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
 
   if (stages) return record_staged(recorder, with_packed, layout, options);
 
+  ProductSize size{.algebra = layout.algebra,
+                   .groups = shape.groups,
+                   .rows = shape.items * window.targets(),
+                   .columns = layout.columns,
+                   .terms = layout.terms,
+                   .most_terms = layout.terms,
+                   .depth = int(lesser(shape.source_channels(), 4)),
+                   .aligned_quads = has_aligned_quads(product.source, shape.source_channels())};
+  if (!has_tf32(options.target)) {
+    return record(recorder, CorrelationProduct{with_packed, layout, 1},
+                  choose_plain_tile(size, options.target), options);
+  }
+
   // Interleaving items costs some reuse of the cache, and rows to pad the batch with.
   const auto [mean_taps, most_taps] = connected_taps(window);
   const bool interleaves =
       1.3 * mean_taps * double(round_up(shape.items, 16)) < double(window.taps() * shape.items);
-  ProductSize size{
-      layout.algebra, shape.groups, shape.items * window.targets(),         layout.columns,
-      layout.terms,   layout.terms, int(lesser(shape.source_channels(), 4))};
   if (interleaves) {
     size.terms = Index(mean_taps * double(layout.channels));
     size.most_terms = most_taps * layout.channels;
     size.row_period = shape.items;
   }
-  const TilingChoice choice = choose_tiling(size, options.target.multiprocessors);
+  const TilingChoice choice = choose_tiling(size, options);
   record(recorder,
          CorrelationProduct{with_packed, layout, interleaves ? 16 * choice.tiling.row_tiles : 1},
          choice, options);
@@ -85,12 +112,21 @@ Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradien
   const Algebra algebra = shape.has_whole_quaternions() ? Algebra::kQuaternion : Algebra::kReal;
   WeightGradientProduct job{product, PartialSums::of(shape, algebra, 1), nullptr};
   const Index terms = shape.items * shape.window.targets();
-  const TilingChoice choice = choose_tiling(
-      {algebra, shape.groups, job.rows(), job.columns(), terms, terms, job.depth(), 0, true},
-      options.target.multiprocessors);
-  job.layout.parts = choice.parts;
-  job.partials = recorder.scratch(job.layout.count());
-  record(recorder, job, choice, options);
+  const ProductSize size{.algebra = algebra,
+                         .groups = shape.groups,
+                         .rows = job.rows(),
+                         .columns = job.columns(),
+                         .terms = terms,
+                         .most_terms = terms,
+                         .depth = job.depth(),
+                         .splits_terms = true};
+  const auto record_as = [&](const auto& choice) {
+    job.layout.parts = choice.parts;
+    job.partials = recorder.scratch(job.layout.count());
+    record(recorder, job, choice, options);
+  };
+  has_tf32(options.target) ? record_as(choose_tiling(size, options))
+                           : record_as(choose_plain_tile(size, options.target));
   return {job.layout, job.partials};
 }
 

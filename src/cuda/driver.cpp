@@ -8,10 +8,18 @@
 namespace caffe {
 namespace cuda {
 
+namespace {
+
+void* library() {
+  static void* const loaded = dlopen("libcuda.so.1", RTLD_NOW);
+  return loaded;
+}
+
+}  // namespace
+
 void* driver_symbol(const char* name) {
-  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
-  require(library != nullptr, "the NVIDIA driver (libcuda.so.1) is not installed");
-  void* const symbol = dlsym(library, name);
+  require(library() != nullptr, "the NVIDIA driver (libcuda.so.1) is not installed");
+  void* const symbol = dlsym(library(), name);
   require(symbol != nullptr, "the NVIDIA driver is too old: it has no ", name);
   return symbol;
 }
@@ -28,7 +36,20 @@ const Driver& driver() {
   return loaded;
 }
 
+void add_programmatic_edge(Handle graph, Handle from, Handle to) {
+  static const Call<Handle, const Handle*, const Handle*, const ProgrammaticEdge*, std::size_t>
+      add = "cuGraphAddDependencies_v2";
+  const ProgrammaticEdge edge;
+  add(graph, &from, &to, &edge, 1);
+}
+
 }  // namespace cuda
+
+int cuda_driver_version() {
+  int version = 0;
+  if (cuda::library()) cuda::Call<int*>("cuDriverGetVersion").status(&version);
+  return version;
+}
 
 std::vector<GpuProperties> list_gpus() {
   const cuda::Driver& cu = cuda::driver();
@@ -50,10 +71,16 @@ std::vector<GpuProperties> list_gpus() {
     cu.device_name(name, sizeof name, device);
     std::size_t memory;
     cu.device_memory(&memory, device);
-    gpus.push_back({name,
-                    10 * attribute(cuda::kCapabilityMajor) + attribute(cuda::kCapabilityMinor),
-                    attribute(cuda::kMultiprocessorCount), Index(memory),
-                    attribute(cuda::kMostSharedBytesInBlock)});
+    gpus.push_back({
+        .name = name,
+        .architecture = 10 * attribute(cuda::kCapabilityMajor) + attribute(cuda::kCapabilityMinor),
+        .multiprocessors = attribute(cuda::kMultiprocessorCount),
+        .memory_bytes = Index(memory),
+        .shared_bytes = attribute(cuda::kMostSharedBytesInBlock),
+        .pooled_shared_bytes = attribute(cuda::kSharedBytesInMultiprocessor),
+        .reserved_shared_bytes = attribute(cuda::kReservedSharedBytesInBlock),
+        .registers = attribute(cuda::kRegistersInMultiprocessor),
+    });
   }
   return gpus;
 }

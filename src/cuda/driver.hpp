@@ -1,5 +1,6 @@
 // The few CUDA driver calls that we make. The driver is loaded on first use, so one installation
-// works with or without it, and building needs no toolkit.
+// works with or without it, and building needs no toolkit. The emulator implements these calls
+// against NVIDIA's own header, which checks the numbers and layouts here.
 #pragma once
 
 #include <cstddef>
@@ -13,22 +14,23 @@ inline const Handle kStream = reinterpret_cast<Handle>(2);
 
 inline constexpr int kOutOfMemory = 2, kNoDevice = 100;
 inline constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
-inline constexpr int kMostSharedBytesInBlock = 97;
+inline constexpr int kSharedBytesInMultiprocessor = 81, kRegistersInMultiprocessor = 82;
+inline constexpr int kMostSharedBytesInBlock = 97, kReservedSharedBytesInBlock = 111;
 inline constexpr int kMaxDynamicSharedBytes = 8;
-inline constexpr int kCaptureThreadLocal = 1;
-inline constexpr int kProgrammaticStreamSerialization = 6;
 
-struct LaunchAttribute {
-  int id;
-  alignas(8) int value[16];
-};
-
-struct LaunchConfig {
+struct KernelNode {
+  Handle function;
   unsigned grid[3], block[3];
   unsigned shared_bytes;
-  Handle stream;
-  const LaunchAttribute* attributes;
-  unsigned attribute_count;
+  void** arguments;
+  void** extra = nullptr;
+  Handle kernel = nullptr, context = nullptr;
+};
+
+// Lets a kernel start once the one before it says so.
+struct ProgrammaticEdge {
+  static constexpr int kSinceDriver = 12030;
+  unsigned char from_port = 1, to_port = 0, type = 1, reserved[5] = {};
 };
 
 void* driver_symbol(const char* name);
@@ -70,10 +72,10 @@ struct Driver {
   Call<Handle> unload_module = "cuModuleUnload";
   Call<Handle*, Handle, const char*> module_function = "cuModuleGetFunction";
   Call<Handle, int, int> set_function_attribute = "cuFuncSetAttribute";
-  Call<const LaunchConfig*, Handle, void**, void**> launch = "cuLaunchKernelEx";
 
-  Call<Handle, int> begin_capture = "cuStreamBeginCapture_v2";
-  Call<Handle, Handle*> end_capture = "cuStreamEndCapture";
+  Call<Handle*, unsigned> create_graph = "cuGraphCreate";
+  Call<Handle*, Handle, const Handle*, std::size_t, const KernelNode*> add_kernel =
+      "cuGraphAddKernelNode_v2";
   Call<Handle*, Handle, unsigned long long> instantiate = "cuGraphInstantiateWithFlags";
   Call<Handle> destroy_graph = "cuGraphDestroy";
   Call<Handle, Handle> launch_graph = "cuGraphLaunch";
@@ -81,5 +83,8 @@ struct Driver {
 };
 
 const Driver& driver();
+
+// Only for drivers from ProgrammaticEdge::kSinceDriver on.
+void add_programmatic_edge(Handle graph, Handle from, Handle to);
 
 }  // namespace caffe::cuda

@@ -10,21 +10,22 @@ constexpr StagedTile kSquare{128, 128}, kTall{128, 64}, kWide{64, 128};
 // A part of a weight gradient needs this many pixels to be worth its share of the partial sums.
 constexpr Index kLeastTermsInPart = 256;
 
-Index shared_bytes(StagedTile tile) {
-  return StagedTile::kStages * tile.stage_quads() * sizeof(Quad);
-}
+// In float32 each operand also has a remainder.
+int registers(const GpuOptions& options) { return options.tf32 ? 128 : 256; }
+
 Index blocks(StagedTile tile, Index rows, Index columns) {
   return ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns);
 }
 
-bool has_aligned_quads(const Input& tensor, Index channels) {
-  return tensor.channel_stride == 1 &&
-         (channels | tensor.item_stride | tensor.pixel_stride) % 4 == 0;
+// How many blocks the GPU runs at once.
+Index filling(StagedTile tile, const GpuOptions& options) {
+  const GpuProperties& gpu = options.target;
+  return gpu.multiprocessors * gpu.resident_blocks(tile.shared_bytes(), registers(options));
 }
 
 // Quaternions lose their 8-multiplication form here, so they have to be wider to gain.
 bool is_wide(const Convolution& shape, const GpuProperties& gpu) {
-  return gpu.architecture >= 80 && gpu.shared_bytes >= shared_bytes(kSquare) &&
+  return has_tf32(gpu) && gpu.shared_bytes >= kSquare.shared_bytes() &&
          lesser(shape.inputs, shape.outputs) >= (shape.filter.quaternion ? 128 : 32);
 }
 
@@ -33,10 +34,13 @@ void record(Recorder& recorder, const Product& product, StagedTile tile,
             const GpuOptions& options) {
   const std::string entry = text("multiply_staged<", uses_tf32(options),
                                  ", caffe::cuda::StagedTile{", tile.rows, ", ", tile.columns, "}>");
-  recorder.add(
-      StagedJob<Product>{product}, {},
-      {entry, product.groups() * product.parts() * blocks(tile, product.rows(), product.columns()),
-       shared_bytes(tile), 128, true});
+  recorder.add(StagedJob<Product>{product}, {},
+               {.entry = entry,
+                .blocks = BlockPlace::count(product, tile.rows, tile.columns),
+                .shared_bytes = tile.shared_bytes(),
+                .registers = registers(options),
+                .alone = true,
+                .variant = text(precision_of(options), ", ", tile.rows, 'x', tile.columns)});
 }
 
 Index phase_count(const Window& window, int a) {
@@ -56,8 +60,11 @@ bool suits_staging(const Correlation& product, const GpuProperties& gpu) {
   const Convolution& shape = product.shape;
   const Index phases = phase_count(shape.window),
               rows = shape.items * shape.window.targets() / phases;
-  return is_wide(shape, gpu) && phases <= kMostPhases &&
-         has_aligned_quads(product.source, shape.source_channels()) && rows >= 4 * kTall.rows &&
+  const auto& axes = shape.window.axes;
+  return is_wide(shape, gpu) &&
+         axes[0].kernel + axes[1].kernel + axes[2].kernel <= StagedCorrelation::kMostTapBits &&
+         phases <= kMostPhases && has_aligned_quads(product.source, shape.source_channels()) &&
+         rows >= 4 * kTall.rows &&
          2 * shape.groups * blocks(kTall, rows, shape.target_channels()) >= gpu.multiprocessors;
 }
 
@@ -85,9 +92,9 @@ void record_staged(Recorder& recorder, const Correlation& product, PackedWeights
       job.targets[a] = {first[a], ceil_div(window.target_size(a) - first[a], step), step};
       job.taps[a] = {tap, ceil_div(greater(axis.kernel - tap, 0), step), step};
     }
-    const bool fills_squares = round_up(job.columns(), 128) == round_up(job.columns(), 64) &&
-                               job.groups() * blocks(kSquare, job.rows(), job.columns()) >=
-                                   2 * options.target.multiprocessors;
+    const bool fills_squares =
+        round_up(job.columns(), 128) == round_up(job.columns(), 64) &&
+        job.groups() * blocks(kSquare, job.rows(), job.columns()) >= filling(kSquare, options);
     record(recorder, job, fills_squares ? kSquare : kTall, options);
   }
 }
@@ -97,10 +104,9 @@ Backend::Partials record_staged(Recorder& recorder, const WeightGradient& produc
   StagedWeightGradient staged{
       {product, PartialSums::of(product.shape, Algebra::kReal, 1), nullptr}};
   const StagedTile tile = staged.columns() <= 64 ? kTall : staged.rows() <= 64 ? kWide : kSquare;
-  // Two blocks fit a multiprocessor.
-  const Index filling = 2 * options.target.multiprocessors /
-                        (staged.groups() * blocks(tile, staged.rows(), staged.columns()));
-  staged.job.layout.parts = greater(lesser(filling, staged.terms() / kLeastTermsInPart), 1);
+  const Index parts =
+      filling(tile, options) / (staged.groups() * blocks(tile, staged.rows(), staged.columns()));
+  staged.job.layout.parts = greater(lesser(parts, staged.terms() / kLeastTermsInPart), 1);
   staged.job.partials = recorder.scratch(staged.job.layout.count());
   record(recorder, staged, tile, options);
   return {staged.job.layout, staged.job.partials, false};

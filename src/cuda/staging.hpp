@@ -2,13 +2,9 @@
 #pragma once
 
 #include "caffe/recorder.hpp"
-#include "cuda/device/products.hpp"
+#include "cuda/tiling.hpp"
 
 namespace caffe::cuda {
-
-inline bool uses_tf32(const GpuOptions& options) {
-  return options.tf32 && options.target.architecture >= 80;
-}
 
 bool suits_staging(const Correlation& product, const GpuProperties& gpu);
 bool suits_staging(const WeightGradient& product, const GpuProperties& gpu);

@@ -1,5 +1,6 @@
 #include "cuda/tiling.hpp"
 
+#include <algorithm>
 #include <span>
 #include <utility>
 
@@ -16,12 +17,20 @@ constexpr WarpTile kRealTiles[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {5, 1
 // unit is about a nanosecond.
 class CostModel {
  public:
-  CostModel(const ProductSize& size, Tiling tiling) : size_(size), tiling_(tiling) {}
+  CostModel(const ProductSize& size, Tiling tiling, const GpuOptions& options)
+      : size_(size), tiling_(tiling), options_(options) {}
 
-  // The sums and two sets of operands.
+  // The sums and two sets of operands. In float32 each operand also has a remainder.
   int live_values() const { return tiles() * (is_quaternion() ? 32 : 8) + 2 * loads() * lanes(); }
-  bool spills() const { return live_values() > 240; }
-  int registers() const { return live_values() <= 104 ? 128 : 256; }
+  // A correlation also keeps where each row is, and with few slices its results' places too. A quad
+  // that is loaded in four pieces takes an address for each.
+  bool spills() const {
+    const int row = size_.aligned_quads || size_.depth < 4 ? 8 : 16;
+    const int places = size_.splits_terms ? 0 : row * tiling_.row_tiles + (tiling_.slices() < 4);
+    const int room = !options_.tf32 ? 160 : options_.target.architecture >= 100 ? 216 : 240;
+    return live_values() + places > room;
+  }
+  int registers() const { return options_.tf32 && live_values() <= 104 ? 128 : 256; }
 
   Index blocks() const {
     const Index rows = size_.row_period ? size_.rows / size_.row_period *
@@ -56,11 +65,14 @@ class CostModel {
 
   const ProductSize& size_;
   Tiling tiling_;
+  const GpuOptions& options_;
 };
 
 }  // namespace
 
-TilingChoice choose_tiling(const ProductSize& size, int multiprocessors) {
+TilingChoice choose_tiling(const ProductSize& size, const GpuOptions& options) {
+  const GpuProperties& gpu = options.target;
+  const int multiprocessors = gpu.multiprocessors;
   const std::span<const WarpTile> tiles =
       size.algebra == Algebra::kReal ? std::span<const WarpTile>(kRealTiles) : kQuaternionTiles;
   TilingChoice best{};
@@ -70,7 +82,8 @@ TilingChoice choose_tiling(const ProductSize& size, int multiprocessors) {
       // Blocks of unequal length even out best when they are small.
       if (size.most_terms > size.terms && (row_warps != 2 || row_tiles > 1)) continue;
       const Tiling tiling{row_tiles, column_tiles, row_warps};
-      const CostModel model(size, tiling);
+      if (tiling.shared_bytes(size.algebra) > gpu.shared_bytes) continue;
+      const CostModel model(size, tiling, options);
       const Index filling = size.splits_terms ? multiprocessors / model.blocks() : 1;
       for (const Index parts : {Index(1), filling / 4, filling / 2, filling}) {
         if (parts < 1 || model.spills()) continue;
@@ -82,6 +95,22 @@ TilingChoice choose_tiling(const ProductSize& size, int multiprocessors) {
     }
   }
   return best;
+}
+
+// As wide as the product, and as tall as leaves each multiprocessor two blocks.
+PlainChoice choose_plain_tile(const ProductSize& size, const GpuProperties& gpu) {
+  constexpr int kMostRows = 128, kMostRowsInThread = 4, kLeastTermsInPart = 128;
+  const Index quads = size.algebra == Algebra::kReal ? ceil_div(size.columns, 4) : size.columns;
+  const int across = quads <= 4 ? 4 : quads <= 8 ? 8 : 16, least_rows = kGpuBlockThreads / across;
+  const Index wanted = 2 * gpu.multiprocessors;
+  const Index most_parts = size.splits_terms ? greater(size.terms / kLeastTermsInPart, 1) : 1;
+  const auto blocks = [&](int rows) {
+    return size.groups * ceil_div(size.rows, rows) * ceil_div(quads, across);
+  };
+  int rows = lesser(kMostRowsInThread * least_rows, kMostRows);
+  while (rows > least_rows && (rows >= 2 * size.rows || blocks(rows) * most_parts < wanted))
+    rows /= 2;
+  return {{rows, across}, std::clamp(wanted / blocks(rows), Index(1), most_parts)};
 }
 
 }  // namespace caffe::cuda

@@ -30,6 +30,8 @@ class Executor {
 
   std::vector<WaveTime> profile(const Routine& routine);
 
+  Explanation explain() { return plan().explain(); }
+
   Faults& faults() { return faults_; }
 
   static const Routine kForward, kBackward;

@@ -40,7 +40,7 @@ const Convolve* plain_convolution(const Node* node) {
              : nullptr;
 }
 
-void skip_zero_components(Graph& graph, const Backend& backend) {
+bool skip_zero_components(Graph& graph, const Backend& backend) {
   const std::vector<Node*> consumers = graph.consumers();
   for (Node& node : graph.nodes) {
     const EmbedChannels* const embedding = node.as<EmbedChannels>();
@@ -60,10 +60,10 @@ void skip_zero_components(Graph& graph, const Backend& backend) {
     consumer->op = narrowed;
     bypass(node, *consumer);
   }
-  graph.drop_idle_nodes();
+  return graph.drop_idle_nodes();
 }
 
-void skip_flatten(Graph& graph) {
+bool skip_flatten(Graph& graph) {
   const std::vector<Node*> consumers = graph.consumers();
   for (Node& node : graph.nodes) {
     if (!node.op->operator_traits().copies_data || node.top.size() != 1) continue;
@@ -74,10 +74,11 @@ void skip_flatten(Graph& graph) {
     const auto [channels, pixels] = product->input();
     if (shape.size_or_one(1) == channels && shape.count(2) == pixels) bypass(node, *consumer);
   }
-  graph.drop_idle_nodes();
+  return graph.drop_idle_nodes();
 }
 
-void commute_average_pooling(Graph& graph) {
+bool commute_average_pooling(Graph& graph) {
+  bool changed = false;
   const std::vector<Node*> consumers = graph.consumers();
   for (Node& first : graph.nodes) {
     const Convolve* const convolution = plain_convolution(&first);
@@ -106,10 +107,13 @@ void commute_average_pooling(Graph& graph) {
     first.name += " box filter";
     first.op = std::make_shared<Pool>(Pool::Method::kAverage, rows, columns, shape.count(0, 2));
     first.runs_backward = first.propagates[0];
+    changed = true;
   }
+  return changed;
 }
 
-void fuse_rectifiers(Graph& graph) {
+bool fuse_rectifiers(Graph& graph) {
+  bool changed = false;
   const std::vector<Node*> consumers = graph.consumers();
   const auto absorbs = [](const Node* node) { return node && node->absorbs(); };
   std::vector<Node*> producers(graph.values.size());
@@ -126,6 +130,7 @@ void fuse_rectifiers(Graph& graph) {
       before.rectifier = op->rectifier;
       producer->name += "+" + node.name;
       node.runs_forward = false;
+      changed = true;
     }
 
     const Node* const consumer = consumers[node.top[0]];
@@ -134,6 +139,7 @@ void fuse_rectifiers(Graph& graph) {
       after.diff = before.diff;
       after.gate = op->rectifier;
       node.runs_backward = false;
+      changed = true;
       // Pooling's gradient has no other use for the activations, which can then be let go.
       if (!node.runs_forward && consumer->as<Pool>() && after.data->hidden()) {
         const Index quads = after.shape[0] * after.shape.count(2) * ceil_div(after.shape[1], 4);
@@ -142,6 +148,7 @@ void fuse_rectifiers(Graph& graph) {
     }
   }
   graph.drop_idle_nodes();
+  return changed;
 }
 
 }  // namespace caffe

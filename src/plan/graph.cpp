@@ -12,8 +12,9 @@ std::vector<Node*> Graph::consumers() {
   return readers;
 }
 
-void Graph::drop_idle_nodes() {
-  std::erase_if(nodes, [](const Node& node) { return !node.runs_forward && !node.runs_backward; });
+bool Graph::drop_idle_nodes() {
+  return std::erase_if(nodes,
+                       [](const Node& node) { return !node.runs_forward && !node.runs_backward; });
 }
 
 bool Graph::is_empty(const Node& node) const {

@@ -53,7 +53,8 @@ struct Graph {
 
   // For each value, the node that reads it, or null.
   std::vector<Node*> consumers();
-  void drop_idle_nodes();
+  // Returns whether there were any.
+  bool drop_idle_nodes();
 
   void record_forward(Recorder& recorder, const Node& node) const;
   void record_backward(Recorder& recorder, const Node& node) const;

@@ -4,7 +4,8 @@
 
 namespace caffe {
 
-void separate_versions(Graph& graph) {
+bool separate_versions(Graph& graph) {
+  bool changed = false;
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     for (size_t i = 0; i < node->bottom.size(); ++i) {
       Value& value = graph.values[node->bottom[i]];
@@ -13,21 +14,27 @@ void separate_versions(Graph& graph) {
       // Caffe leaves the top's gradient in place if the layer does not replace it.
       value.diff = node->propagates[i] ? make_buffer(value.shape.count(), true)
                                        : graph.values[node->top[i]].diff;
+      changed = true;
     }
   }
+  return changed;
 }
 
-void share_copies(Graph& graph) {
+bool share_copies(Graph& graph) {
+  bool changed = false;
   for (const Node& node : graph.nodes) {
     if (!node.op->operator_traits().copies_data) continue;
     for (const int index : node.top) {
       Value& top = graph.values[index];
-      if (top.data->hidden() && !top.saved) top.data = graph.values[node.bottom[0]].data;
+      if (!top.data->hidden() || top.saved) continue;
+      top.data = graph.values[node.bottom[0]].data;
+      changed = true;
     }
   }
+  return changed;
 }
 
-void choose_layouts(Graph& graph) {
+bool choose_layouts(Graph& graph) {
   std::unordered_map<const Buffer*, std::vector<const Buffer*>> tied;
   std::vector<const Buffer*> fixed;
   for (const Node& node : graph.nodes) {
@@ -52,6 +59,7 @@ void choose_layouts(Graph& graph) {
     if (!graph.channels_last.erase(buffer)) continue;
     fixed.insert(fixed.end(), tied[buffer].begin(), tied[buffer].end());
   }
+  return !graph.channels_last.empty();
 }
 
 }  // namespace caffe

@@ -1,4 +1,5 @@
-// The passes that rewrite the graph. None changes a buffer that is not hidden.
+// The passes that rewrite the graph. None changes a buffer that is not hidden. Each returns whether
+// it found anything to do.
 #pragma once
 
 #include "plan/graph.hpp"
@@ -10,51 +11,40 @@ namespace caffe {
 const class Convolve* plain_convolution(const Node* node);
 
 // What an in-place layer reads gets buffers of its own, so that each is written once.
-void separate_versions(Graph& graph);
+bool separate_versions(Graph& graph);
 
 // A convolution after ToQuaternion reads the image itself and skips the zero components.
-void skip_zero_components(Graph& graph, const Backend& backend);
+bool skip_zero_components(Graph& graph, const Backend& backend);
 
 // A fully connected layer after Flatten reads the blob before it, in whatever layout that has.
-void skip_flatten(Graph& graph);
+bool skip_flatten(Graph& graph);
 
 // Average pooling after a convolution becomes a box filter before a strided convolution.
-void commute_average_pooling(Graph& graph);
+bool commute_average_pooling(Graph& graph);
 
 // A Scale after a BatchNorm becomes part of it.
-void fuse_scales(Graph& graph);
+bool fuse_scales(Graph& graph);
 
 // Where nothing runs backward, stored statistics are applied by the convolution before them.
-void fold_normalisation(Graph& graph);
+bool fold_normalisation(Graph& graph);
 
 // The kernel that produces the later of two summands adds the other.
-void fuse_sums(Graph& graph);
+bool fuse_sums(Graph& graph);
 
 // The same for the two gradients that a Split would add.
-void fuse_gradient_sums(Graph& graph);
+bool fuse_gradient_sums(Graph& graph);
 
 // A rectifier runs inside the kernel that produces its input, and its gradient inside the kernel
 // that produces the gradient of its output.
-void fuse_rectifiers(Graph& graph);
+bool fuse_rectifiers(Graph& graph);
 
 // The tops of Split, Flatten and Reshape use their bottom's memory.
-void share_copies(Graph& graph);
+bool share_copies(Graph& graph);
 
 // A buffer becomes channels-last if every operator that touches it can take that.
-void choose_layouts(Graph& graph);
+bool choose_layouts(Graph& graph);
 
-inline void optimise(Graph& graph, const Backend& backend) {
-  separate_versions(graph);
-  skip_zero_components(graph, backend);
-  skip_flatten(graph);
-  commute_average_pooling(graph);
-  fuse_scales(graph);
-  fold_normalisation(graph);
-  fuse_sums(graph);
-  fuse_gradient_sums(graph);
-  fuse_rectifiers(graph);
-  share_copies(graph);
-  choose_layouts(graph);
-}
+// Runs them all, and returns the names of those that changed the graph.
+std::vector<std::string> optimise(Graph& graph, const Backend& backend);
 
 }  // namespace caffe

@@ -9,7 +9,7 @@ Plan::Plan(Graph graph, BackendPtr backend, Faults& faults, bool optimised)
       backend_(std::move(backend)),
       faults_(faults),
       optimised_(optimised) {
-  if (optimised) optimise(graph_, *backend_);
+  if (optimised) passes_ = optimise(graph_, *backend_);
   find_kept();
   if (optimised) place_activations();
 }
@@ -67,6 +67,12 @@ std::shared_ptr<void> Plan::shared_memory(Index bytes) {
   shared_ = backend_->allocate(bytes);
   shared_bytes_ = bytes;
   return shared_;
+}
+
+Explanation Plan::explain() const {
+  Explanation explanation{passes_, {}};
+  for (const auto& [name, program] : programs_) program->list_kernels(explanation.kernels);
+  return explanation;
 }
 
 Program& Plan::program(const Routine& routine) {

@@ -17,6 +17,12 @@ struct Routine {
   bool discards = false;
 };
 
+// What has been done to a net: the graph passes that changed it, and the kernels that it runs.
+struct Explanation {
+  std::vector<std::string> passes;
+  std::vector<Kernel> kernels;
+};
+
 // A graph after its passes, from which programs are recorded. It holds as long as no shape
 // changes and no hidden buffer is revealed.
 class Plan {
@@ -30,6 +36,8 @@ class Plan {
   // Records and compiles a program if there is none of that name. It lasts until the next call.
   Program& program(const Routine& routine);
 
+  Explanation explain() const;
+
  private:
   void find_kept();
   void place_activations();
@@ -39,6 +47,7 @@ class Plan {
   BackendPtr backend_;
   Faults& faults_;
   bool optimised_;
+  std::vector<std::string> passes_;
   BufferSet kept_;     // what the forward pass leaves for the backward pass
   Arena activations_;  // the places of most of that in the shared memory
   std::shared_ptr<void> shared_;

@@ -1,5 +1,6 @@
 #include "plan/program.hpp"
 
+#include <algorithm>
 #include <chrono>
 
 #include "caffe/error.hpp"
@@ -66,7 +67,7 @@ void Program::bind(const Arena& arena, const Placement& placement) {
   if (placement.fixed.bytes > 0) fixed_ = placement.shared(placement.fixed.bytes);
   if (arena.bytes > 0)
     arena_ = placement.shared && !fixed_ ? placement.shared(arena.bytes)
-                                         : backend_->allocate(arena.bytes);
+                                         : backend_->allocate_scratch(arena.bytes);
   each_access(waves_, [&](Step& step, const Access& access) {
     void* address = arena.address(arena_.get(), access.buffer.get());
     if (!address) address = placement.fixed.address(fixed_.get(), access.buffer.get());
@@ -89,6 +90,11 @@ void Program::run_if_outdated() {
   for (const auto& [buffer, writes] : writes_) version += writes ? 0 : buffer->version();
   if (version != version_run_) run();
   version_run_ = version;
+}
+
+void Program::list_kernels(std::vector<Kernel>& kernels) const {
+  if (preparation_) preparation_->list_kernels(kernels);
+  std::ranges::move(kernels_of(waves_), std::back_inserter(kernels));
 }
 
 std::vector<WaveTime> Program::profile() {

@@ -34,6 +34,8 @@ class Program {
     return arena_ == memory || fixed_ == memory;
   }
 
+  void list_kernels(std::vector<Kernel>& kernels) const;
+
   // Times each wave by repeating it, which leaves the buffers with meaningless values.
   std::vector<WaveTime> profile();
 

@@ -18,7 +18,7 @@ void merge(Node& first, Node& second) {
 
 }  // namespace
 
-void fuse_scales(Graph& graph) {
+bool fuse_scales(Graph& graph) {
   const std::vector<Node*> consumers = graph.consumers();
   for (Node& node : graph.nodes) {
     if (!node.as<Normalise>() || !graph.values[node.top[0]].hidden()) continue;
@@ -28,10 +28,10 @@ void fuse_scales(Graph& graph) {
     node.runs_backward = scale->runs_backward;
     merge(node, *scale);
   }
-  graph.drop_idle_nodes();
+  return graph.drop_idle_nodes();
 }
 
-void fold_normalisation(Graph& graph) {
+bool fold_normalisation(Graph& graph) {
   const std::vector<Node*> consumers = graph.consumers();
   for (Node& node : graph.nodes) {
     const Convolve* const convolution = plain_convolution(&node);
@@ -43,10 +43,10 @@ void fold_normalisation(Graph& graph) {
     node.op = normalise->after(*convolution, int(node.params.size()));
     merge(node, *next);
   }
-  graph.drop_idle_nodes();
+  return graph.drop_idle_nodes();
 }
 
-void fuse_sums(Graph& graph) {
+bool fuse_sums(Graph& graph) {
   std::vector<Node*> producers(graph.values.size());
   std::vector<std::pair<Value*, const Value*>> gradients;
   for (Node& sum : graph.nodes) {
@@ -66,10 +66,11 @@ void fuse_sums(Graph& graph) {
   }
   // Last first, since one sum may be the addend of another.
   for (const auto& [addend, total] : std::views::reverse(gradients)) addend->diff = total->diff;
-  graph.drop_idle_nodes();
+  return graph.drop_idle_nodes();
 }
 
-void fuse_gradient_sums(Graph& graph) {
+bool fuse_gradient_sums(Graph& graph) {
+  bool changed = false;
   std::vector<Node*> consumers = graph.consumers();
   for (Node& node : graph.nodes) {
     if (node.addend >= 0) consumers[node.addend] = &node;
@@ -88,7 +89,9 @@ void fuse_gradient_sums(Graph& graph) {
     reader.gradient_addend = split.top[!own];
     split.top = {split.top[!own]};
     split.runs_backward = false;
+    changed = true;
   }
+  return changed;
 }
 
 }  // namespace caffe

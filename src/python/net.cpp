@@ -65,6 +65,10 @@ void bind_net(nb::module_& m) {
       .def_ro("learnables", &Net::Wiring::learnables)
       .def_ro("needs_backward", &Net::Wiring::needs_backward);
 
+  nb::class_<Explanation>(m, "Explanation")
+      .def_ro("passes", &Explanation::passes)
+      .def_ro("kernels", &Explanation::kernels, nb::rv_policy::copy);
+
   using NetPtr = std::shared_ptr<Net>;
   nb::class_<Net>(m, "Net")
       .def(
@@ -106,6 +110,8 @@ void bind_net(nb::module_& m) {
              locked(net, [&] { net.share_weights(layer, *other.layers().at(other_layer)); });
            })
       .def("rewind", [](Net& net, Index passes) { locked(net, [&] { net.rewind(passes); }); })
+      .def("explain",
+           [](Net& net) { return locked(net, [&] { return net.executor(0).explain(); }); })
       .def("cursors", cursors)
       .def("set_cursors", set_cursors)
       .def("state", state)

@@ -1,211 +1,241 @@
-// An imitation of libcuda.so.1 that runs kernels on the CPU, with a fibre for each GPU thread.
-// A warp runs as far as it can before the next one starts, and every other block takes them in
-// reverse order, so a missing barrier gives a wrong result.
-#include "cuda/driver.hpp"
-
+// An imitation of libcuda.so.1 that refuses what the real one would. It is written against NVIDIA's
+// header and not ours, so that a wrong number or layout in src/cuda/driver.hpp shows.
+#include <cuda.h>
 #include <dlfcn.h>
-#include <ucontext.h>
 
-#include <bit>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <functional>
+#include <deque>
+#include <map>
 #include <mutex>
-#include <utility>
 #include <vector>
 
-#include "emulator.hpp"
+#include "blocks.hpp"
+
+namespace emulator {
+
+// Set from Python.
+struct Machine {
+  char name[64];
+  long driver_version, init_status, architecture, multiprocessors, memory_bytes, shared_bytes,
+      pooled_shared_bytes, reserved_shared_bytes, registers;
+};
+
+}  // namespace emulator
+
+extern "C" {
+emulator::Machine machine;
+}
+
+struct CUfunc_st {
+  struct Kernel {
+    void (*run)(void** arguments);
+    int arguments;
+  } kernel;
+  unsigned shared_bytes = 48 << 10;  // more has to be asked for
+};
+
+struct CUmod_st {
+  CUfunc_st function;
+};
+
+struct CUgraphNode_st {
+  CUfunc_st::Kernel kernel;
+  std::vector<void*> arguments;
+  unsigned blocks, shared_bytes;
+  size_t index;
+  std::vector<size_t> after;
+};
+
+struct CUgraph_st {
+  std::deque<CUgraphNode_st> nodes;
+};
+
+struct CUgraphExec_st : CUgraph_st {};
+
+struct CUctx_st {
+  std::mutex mutex;
+  std::map<CUdeviceptr, size_t> allocations;
+  size_t allocated = 0;
+  std::atomic<CUresult> fault = CUDA_SUCCESS;  // which no later call gets past
+};
 
 namespace emulator {
 namespace {
 
-constexpr int kThreads = 256, kStackBytes = 256 << 10, kSharedBytes = 227 << 10;
+CUctx_st& primary = *new CUctx_st;
+thread_local CUcontext context;
 
-struct Kernel {
-  void (*run)(void** arguments);
-  int arguments;
-};
+CUresult expect(bool condition) { return condition ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
+CUresult usable() { return context ? context->fault.load() : CUDA_ERROR_INVALID_CONTEXT; }
 
-struct Barrier {
-  int arrived = 0, round = 0;
-};
-
-struct Fibre {
-  Thread thread;
-  void* resume[5];
-  bool done = true;
-  int exchanges = 0;
-};
-
-Fibre fibres[kThreads], *running;
-void* scheduler[5];
-std::function<void()> body;
-Barrier block_barrier, warp_barriers[kThreads];
-Words words[2][kThreads];
-int live;
-bool progress;
-
-[[gnu::noinline]] void jump(void** to) { __builtin_longjmp(to, 1); }
-
-[[gnu::noinline]] void switch_to(void** from, void** to) {
-  if (!__builtin_setjmp(from)) jump(to);
+template <class Action>
+CUresult on_device(Action action) {
+  const std::lock_guard lock(primary.mutex);
+  return usable() ? usable() : action();
 }
 
-void serve() {
-  for (;;) {
-    switch_to(running->resume, scheduler);
-    body();
-    running->done = progress = true;
-    --live;
-  }
+template <class Action>
+CUresult on_memory(CUdeviceptr start, size_t bytes, CUstream stream, Action action) {
+  return on_device([&] {
+    auto next = primary.allocations.upper_bound(start);
+    if (stream != CU_STREAM_PER_THREAD || next-- == primary.allocations.begin() ||
+        start + bytes > next->first + next->second)
+      return CUDA_ERROR_INVALID_VALUE;
+    return action(reinterpret_cast<void*>(start)), CUDA_SUCCESS;
+  });
 }
 
-[[gnu::noinline]] void start(Fibre& fibre) {
-  static ucontext_t context;
-  getcontext(&context);
-  context.uc_stack = {std::malloc(kStackBytes), 0, kStackBytes};
-  makecontext(&context, serve, 0);
-  running = &fibre;
-  if (!__builtin_setjmp(scheduler)) setcontext(&context);
+void run(CUgraph_st& graph, size_t index, std::vector<bool>& done) {
+  if (done[index]) return;
+  done[index] = true;
+  CUgraphNode_st& node = graph.nodes[index];
+  for (const size_t earlier : node.after) run(graph, earlier, done);
+  if (primary.fault) return;
+  constexpr CUresult kResults[] = {CUDA_SUCCESS, CUDA_ERROR_MISALIGNED_ADDRESS,
+                                   CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_LAUNCH_TIMEOUT};
+  primary.fault = kResults[int(
+      run_blocks([&] { node.kernel.run(node.arguments.data()); }, node.blocks, node.shared_bytes))];
 }
-
-void wait(Barrier& barrier, const int& expected) {
-  ++barrier.arrived;
-  progress = true;
-  for (const int round = barrier.round; barrier.round == round;) {
-    if (barrier.arrived < expected) {
-      switch_to(running->resume, scheduler);
-    } else {
-      barrier = {0, round + 1};
-    }
-  }
-  progress = true;
-}
-
-void run_block(unsigned block, unsigned shared_bytes) {
-  void* const shared = std::malloc(shared_bytes);
-  std::memset(shared, 0xff, shared_bytes);  // NaN
-  for (unsigned i = 0; i < kThreads; ++i) {
-    fibres[i].thread = {{i}, {block}, shared};
-    fibres[i].done = fibres[i].exchanges = 0;
-  }
-  for (live = kThreads; live > 0;) {
-    bool stuck = true;
-    for (int warp = 0; warp < kThreads / 32; ++warp) {
-      for (progress = true; std::exchange(progress, false); stuck &= !progress) {
-        for (int lane = 0; lane < 32; ++lane) {
-          running = &fibres[(32 * warp + lane) ^ (block % 2 ? kThreads - 1 : 0)];
-          if (!running->done) switch_to(scheduler, running->resume);
-        }
-      }
-    }
-    if (stuck) std::fputs("the threads of a block wait for each other\n", stderr), std::abort();
-  }
-  std::free(shared);
-}
-
-using Graph = std::vector<std::function<void()>>;
-thread_local Graph* capturing;
-std::mutex device;
 
 }  // namespace
+}  // namespace emulator
 
-const Thread& current() { return running->thread; }
+using namespace emulator;
 
-void sync_block() { wait(block_barrier, live); }
+CUresult cuDriverGetVersion(int* version) { return expect(*version = machine.driver_version); }
+CUresult cuInit(unsigned) { return CUresult(machine.init_status); }
 
-const Words* exchange(unsigned mask, const Words& own) {
-  const unsigned thread = running->thread.thread.x, first = thread / 32 * 32;
-  Words* const shared = words[running->exchanges++ % 2];
-  std::memcpy(shared[thread], own, sizeof own);
-  wait(warp_barriers[first + std::countr_zero(mask)], std::popcount(mask));
-  return shared + first;
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  static const std::map<CUresult, const char*> kTexts = {
+      {CUDA_ERROR_INVALID_VALUE, "invalid argument"},
+      {CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned address"},
+      {CUDA_ERROR_ILLEGAL_ADDRESS, "an illegal memory access was encountered"},
+      {CUDA_ERROR_LAUNCH_TIMEOUT, "the threads of a block wait for each other"},
+      {CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, "the driver's library and kernel module differ"}};
+  return expect(*text = kTexts.contains(error) ? kTexts.at(error) : nullptr);
 }
 
-extern "C" {
+CUresult cuDeviceGetCount(int* count) { return expect(*count = 1); }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return expect((*device = ordinal) == 0); }
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return expect(*bytes = machine.memory_bytes); }
+CUresult cuDeviceGetName(char* name, int size, CUdevice) {
+  return expect(std::snprintf(name, size, "%s", machine.name));
+}
 
-#define DOES_NOTHING(name) \
-  int name() { return 0; }
-DOES_NOTHING(cuCtxSynchronize)
-DOES_NOTHING(cuCtxSetCurrent)
-DOES_NOTHING(cuStreamSynchronize)
-DOES_NOTHING(cuModuleUnload)
-DOES_NOTHING(cuGetErrorString)
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
+  const std::map<CUdevice_attribute, long> values = {
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, machine.architecture / 10},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, machine.architecture % 10},
+      {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, machine.multiprocessors},
+      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, machine.shared_bytes},
+      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, machine.pooled_shared_bytes},
+      {CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK, machine.reserved_shared_bytes},
+      {CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR, machine.registers}};
+  if (values.contains(which)) *value = values.at(which);
+  return expect(values.contains(which));
+}
 
-int cuInit(unsigned) {
-  static std::once_flag started;
-  std::call_once(started, [] {
-    for (Fibre& fibre : fibres) start(fibre);
+CUresult cuDevicePrimaryCtxRetain(CUcontext* held, CUdevice) { return expect(*held = &primary); }
+CUresult cuCtxSetCurrent(CUcontext chosen) { return expect((context = chosen) == &primary); }
+CUresult cuCtxSynchronize() { return usable(); }
+CUresult cuStreamSynchronize(CUstream) { return usable(); }
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  return on_device([&] {
+    void* memory;
+    if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+    if (primary.allocated + bytes > machine.memory_bytes || posix_memalign(&memory, 256, bytes))
+      return CUDA_ERROR_OUT_OF_MEMORY;
+    *address = CUdeviceptr(std::memset(memory, kPoison, bytes));
+    primary.allocated += primary.allocations[*address] = bytes;
+    return CUDA_SUCCESS;
   });
-  return 0;
 }
 
-int cuDeviceGetCount(int* count) { return *count = 1, 0; }
-int cuDeviceGet(int* device, int) { return *device = 0; }
-int cuDeviceGetName(char* name, int size, int) { return std::snprintf(name, size, "Emulator"), 0; }
-int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = size_t(8) << 30, 0; }
-int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &device, 0; }
-
-// Few multiprocessors, so that small problems give each several turns.
-int cuDeviceGetAttribute(int* value, int which, int) {
-  using namespace caffe::cuda;
-  *value = which == kCapabilityMajor          ? 9
-           : which == kMultiprocessorCount    ? 2
-           : which == kMostSharedBytesInBlock ? kSharedBytes
-                                              : 0;
-  return 0;
+CUresult cuMemFree(CUdeviceptr address) {
+  return on_memory(address, 1, CU_STREAM_PER_THREAD, [&](void* memory) {
+    const size_t bytes = primary.allocations.extract(address).mapped();
+    primary.allocated -= bytes;
+    explicit_bzero(memory, bytes);  // so that a later use of it gives other results
+    std::free(memory);
+  });
 }
 
-int cuMemAlloc_v2(void** memory, size_t bytes) {
-  return bytes > size_t(8) << 30 || posix_memalign(memory, 256, bytes) ? caffe::cuda::kOutOfMemory
-                                                                       : 0;
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+  return on_memory(to, bytes, stream, [&](void* memory) { std::memset(memory, value, bytes); });
 }
-int cuMemFree_v2(void* memory) { return std::free(memory), 0; }
-int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, void*) {
-  return std::memset(to, value, bytes), 0;
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return on_memory(to, bytes, stream, [&](void* memory) { std::memcpy(memory, from, bytes); });
 }
-int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, void*) {
-  return std::memcpy(to, from, bytes), 0;
-}
-int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, void*) {
-  return std::memcpy(to, from, bytes), 0;
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return on_memory(from, bytes, stream, [&](void* memory) { std::memcpy(to, memory, bytes); });
 }
 
 // An image is the path of a shared library.
-int cuModuleLoadData(void** module, const char* path) {
-  *module = dlopen(path, RTLD_NOW);
-  return *module ? 0 : (std::puts(dlerror()), 1);
-}
-int cuModuleGetFunction(void** function, void* module, const char*) {
-  return !(*function = dlsym(module, "kernel"));
-}
-int cuFuncSetAttribute(void*, int, int shared_bytes) { return shared_bytes > kSharedBytes; }
-
-int cuLaunchKernelEx(const caffe::cuda::LaunchConfig* config, Kernel* kernel, void*** arguments,
-                     void**) {
-  std::vector<void*> values;
-  for (int i = 0; i < kernel->arguments; ++i) values.push_back(*arguments[i]);
-  capturing->push_back([values, kernel, config = *config]() mutable {
-    body = [&] { kernel->run(values.data()); };
-    for (unsigned block = 0; block < config.grid[0]; ++block) run_block(block, config.shared_bytes);
+CUresult cuModuleLoadData(CUmodule* module, const void* path) {
+  return on_device([&] {
+    void* const library = dlopen(static_cast<const char*>(path), RTLD_NOW);
+    if (!library) return std::puts(dlerror()), CUDA_ERROR_INVALID_IMAGE;
+    return expect(*module =
+                      new CUmod_st{{*static_cast<CUfunc_st::Kernel*>(dlsym(library, "kernel"))}});
   });
-  return 0;
+}
+CUresult cuModuleUnload(CUmodule module) { return delete module, usable(); }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
+  return expect(*function = &module->function);
 }
 
-int cuStreamBeginCapture_v2(void*, int) { return capturing = new Graph, 0; }
-int cuStreamEndCapture(void*, Graph** graph) { return *graph = capturing, 0; }
-int cuGraphInstantiateWithFlags(Graph** instance, Graph* graph, unsigned long long) {
-  return *instance = new Graph(*graph), 0;
-}
-int cuGraphDestroy(Graph* graph) { return delete graph, 0; }
-int cuGraphExecDestroy(Graph* instance) { return delete instance, 0; }
-
-int cuGraphLaunch(Graph* instance, void*) {
-  const std::lock_guard lock(device);
-  for (auto& launch : *instance) launch();
-  return 0;
-}
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int bytes) {
+  if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || bytes > machine.shared_bytes)
+    return CUDA_ERROR_INVALID_VALUE;
+  function->shared_bytes = bytes;
+  return usable();
 }
 
-}  // namespace emulator
+CUresult cuGraphCreate(CUgraph* graph, unsigned) { return expect(*graph = new CUgraph_st); }
+CUresult cuGraphDestroy(CUgraph graph) { return delete graph, usable(); }
+CUresult cuGraphExecDestroy(CUgraphExec instance) { return delete instance, usable(); }
+
+CUresult cuGraphAddKernelNode(CUgraphNode* added, CUgraph graph, const CUgraphNode* after,
+                              size_t count, const CUDA_KERNEL_NODE_PARAMS* launch) {
+  if (launch->sharedMemBytes > launch->func->shared_bytes || launch->gridDimX == 0 ||
+      launch->blockDimX != kThreads || launch->extra || launch->kern || launch->ctx ||
+      launch->gridDimY * launch->gridDimZ * launch->blockDimY * launch->blockDimZ != 1)
+    return CUDA_ERROR_INVALID_VALUE;
+  CUgraphNode_st node{
+      launch->func->kernel, {}, launch->gridDimX, launch->sharedMemBytes, graph->nodes.size()};
+  for (int i = 0; i < node.kernel.arguments; ++i)
+    node.arguments.push_back(*static_cast<void**>(launch->kernelParams[i]));
+  for (size_t i = 0; i < count; ++i) node.after.push_back(after[i]->index);
+  *added = &graph->nodes.emplace_back(node);
+  return usable();
+}
+
+CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to,
+                                const CUgraphEdgeData* edges, size_t count) {
+  const CUgraphEdgeData programmatic{CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0,
+                                     CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+  if (machine.driver_version < 12030 || machine.architecture < 90) return CUDA_ERROR_NOT_SUPPORTED;
+  for (size_t i = 0; i < count; ++i) {
+    if (std::memcmp(&edges[i], &programmatic, sizeof programmatic)) return CUDA_ERROR_INVALID_VALUE;
+    to[i]->after.push_back(from[i]->index);
+  }
+  return usable();
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* instance, CUgraph graph, unsigned long long) {
+  *instance = new CUgraphExec_st{*graph};
+  return usable();
+}
+
+// Later nodes go first unless an edge says otherwise.
+CUresult cuGraphLaunch(CUgraphExec instance, CUstream) {
+  return on_device([&] {
+    std::vector<bool> done(instance->nodes.size());
+    for (size_t i = done.size(); i-- > 0;) run(*instance, i, done);
+    return CUDA_SUCCESS;
+  });
+}

@@ -15,7 +15,11 @@ struct Thread {
 // What each lane of a warp contributes to an instruction.
 using Words = float[8];
 
+enum class Fault { kNone, kMisaligned, kOutsideSharedMemory, kDeadlock };
+
 #pragma GCC visibility push(default)
+// Ends the launch. As on a GPU, nothing runs after it.
+void report(Fault fault);
 const Thread& current();
 void sync_block();
 // Waits for the lanes in `mask`, and returns the words of all 32.

@@ -21,6 +21,12 @@
 #define __int_as_float(value) __builtin_bit_cast(float, int(value))
 #define __uint_as_float(value) __builtin_bit_cast(float, unsigned(value))
 
+// Called by -fsanitize=alignment. A CPU would let most such accesses pass.
+extern "C" void __ubsan_handle_type_mismatch_v1_abort(void*, void*) {
+  emulator::report(emulator::Fault::kMisaligned);
+  __builtin_trap();
+}
+
 struct alignas(16) float4 {
   float x, y, z, w;
 };

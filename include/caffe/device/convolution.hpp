@@ -11,6 +11,10 @@ namespace caffe {
 // 4 x 4 matrix of left multiplication.
 enum class Algebra { kReal, kQuaternion };
 
+CAFFE_INLINE const char* name_of(Algebra algebra) {
+  return algebra == Algebra::kReal ? "real" : "quaternion";
+}
+
 // The layout of a weight blob.
 struct Filter {
   bool quaternion = false;

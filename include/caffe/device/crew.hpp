@@ -26,6 +26,7 @@ struct Crews {
   Index count;
   int lanes;
   Index slots;  // Values in each one's memory
+  Index turns;  // the most sets of problems that one takes
 
   // With room for `sum` to exchange values.
   CAFFE_INLINE Index gpu_bytes() const { return 4 * (spaced(slots) * lanes + kGpuBlockThreads); }

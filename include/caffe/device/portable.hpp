@@ -47,6 +47,11 @@ struct Array {
   CAFFE_INLINE const T& operator[](int i) const { return items[i]; }
 };
 
+// A functor's field that a GPU kernel takes as an argument, so that one kernel serves any value.
+struct Argument {
+  Index value;
+};
+
 template <class T, class U>
 CAFFE_INLINE constexpr T lesser(T a, U b) {
   return b < a ? b : a;

@@ -40,6 +40,13 @@ struct Axis {
 inline constexpr int kSpatialAxes = 3;
 using Coordinates = Array<Index, kSpatialAxes>;
 
+// Not a loop, because an index that is a variable hides all of a functor's constants from NVRTC
+// until late, and it then takes twice as long.
+template <class Visit>
+CAFFE_INLINE void each_axis(Visit visit) {
+  visit(0), visit(1), visit(2);
+}
+
 // A window over depth, height and width, seen from the side that is being computed: the outputs,
 // or the inputs if `transposed`. Unused axes have size 1.
 //
@@ -82,26 +89,24 @@ struct Window {
 
   CAFFE_INLINE Part origin(Coordinates target) const {
     Part part{};
-    CAFFE_UNROLL
-    for (int a = 0; a < kSpatialAxes; ++a) {
+    each_axis([&](int a) CAFFE_INLINE_LAMBDA {
       const Axis& axis = axes[a];
       part.at[a] = transposed ? quotient(target[a] + axis.pad, axis.stride)
                               : target[a] * axis.stride - axis.pad;
       part.phase[a] = transposed ? modulo(target[a] + axis.pad, axis.stride) : 0;
       part.pixel = part.pixel * source_size(a) + part.at[a];
-    }
+    });
     return part;
   }
 
   CAFFE_INLINE Part shift(Coordinates tap) const {
     Part part{};
-    CAFFE_UNROLL
-    for (int a = 0; a < kSpatialAxes; ++a) {
+    each_axis([&](int a) CAFFE_INLINE_LAMBDA {
       const Index distance = tap[a] * axes[a].dilation;
       part.at[a] = transposed ? -quotient(distance, axes[a].stride) : distance;
       part.phase[a] = transposed ? modulo(distance, axes[a].stride) : 0;
       part.pixel = part.pixel * source_size(a) + part.at[a];
-    }
+    });
     return part;
   }
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import caffe
 from caffe._core import Error
-from caffe.cli import converters, describe, evaluate, plot, prepare, train
+from caffe.cli import check, converters, describe, evaluate, plot, prepare, train
 from caffe.cli.devices import query_devices
 from caffe.data.catalogue import DATA_SETS
 from caffe.data.folders import IMAGENET300K
@@ -193,6 +193,7 @@ def _parser() -> tuple[_Parser, list[str]]:
         training,
         verb("test", evaluate.test, "model weights iterations gpu level stage plugin"),
         verb("time", evaluate.benchmark, "model iterations phase gpu level stage plugin"),
+        verb("check", check.check, "gpu"),
     ):
         command.add_argument(
             "--cpu", action="store_true", help="use the CPU even if there is a GPU"

@@ -2,7 +2,7 @@
 
 import argparse
 
-from caffe import _core, device
+from caffe import _core, device, gpus
 from caffe._core import Error
 from caffe.compatibility import ONE_GPU
 from caffe.logs import log
@@ -40,19 +40,14 @@ def choose_device(options: argparse.Namespace, solver: Message = None) -> str:
             raise Error(
                 f"{options.solver} has solver_mode: GPU, which --cpu overrides; {error}"
             ) from None
-    if device.has_gpu():
-        try:
-            return _use_gpu(usual)
-        except Error as error:
-            log.warning("Falling back to the CPU: %s", error)
-    return _use_cpu()
+    return _use_gpu(usual) if device.has_gpu(usual) else _use_cpu()
 
 
 def query_devices(options: argparse.Namespace) -> None:
     """Describe the CPU and the GPUs."""
     if options.gpu is None:
         log.info("CPU:                           %s", _core.cpu_backend().name)
-        if not device.has_gpu():
+        if not gpus.visible():
             log.info("No GPU is available.")
             return
     for ordinal in device.parse_gpus(options.gpu or "all"):
@@ -63,6 +58,8 @@ def query_devices(options: argparse.Namespace) -> None:
             "Minor revision number": gpu.architecture % 10,
             "Name": gpu.name,
             "Total global memory": gpu.memory_bytes,
+            "Total shared memory per block": gpu.shared_bytes,
             "Number of multiprocessors": gpu.multiprocessors,
+            "Driver": gpus.describe_driver(),
         }.items():
             log.info("%-30s %s", f"{label}:", value)

@@ -35,9 +35,8 @@ class Resources:
 
     def backends(self) -> list[_core.Backend]:
         """Those of the machine that calls this. On the CPU, each run has one thread."""
-        if self.gpu == "none" or (self.gpu is None and not device.has_gpu()):
-            return [_core.cpu_backend(threads=1)]
-        return [device.gpu_backend(ordinal) for ordinal in device.parse_gpus(self.gpu or "0")]
+        ordinals = [] if self.gpu == "none" else device.chosen_gpus(self.gpu)
+        return list(map(device.gpu_backend, ordinals)) or [_core.cpu_backend(threads=1)]
 
     def slots(self) -> int:
         backends = self.backends()

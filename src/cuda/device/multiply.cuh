@@ -12,8 +12,6 @@ using FragmentA = Array<float, 4>;
 using FragmentB = Array<float, 2>;
 using FragmentC = Array<float, 4>;
 
-#if __CUDA_ARCH__ >= 800
-
 CAFFE_INLINE float tf32_error(float value) {
   return value - __uint_as_float(__float_as_uint(value) & ~0x1fffu);
 }
@@ -30,24 +28,6 @@ CAFFE_INLINE void mma(FragmentC& c, FragmentA a, FragmentB b) {
   CAFFE_UNROLL
   for (int i = 0; i < 4; ++i) c[i] += step[i];
 }
-
-#else
-
-// Turing has no TF32, so its warps exchange the fragments and multiply in float32.
-template <bool>
-CAFFE_INLINE void mma(FragmentC& c, FragmentA a, FragmentB b) {
-  const unsigned lane = threadIdx.x % 32;
-  CAFFE_UNROLL
-  for (int k = 0; k < 8; ++k) {
-    CAFFE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      c[i] += __shfl_sync(~0u, a[k / 4 * 2 + i / 2], k % 4, 4) *
-              __shfl_sync(~0u, b[k / 4], (lane % 4 * 2 + i % 2) * 4 + k % 4);
-    }
-  }
-}
-
-#endif
 
 // A 16-row tile of sums. kColumns is its width, and each thread supplies kLoads of them.
 template <Algebra A, bool Tf32>
@@ -105,6 +85,7 @@ struct TileSums<Algebra::kReal, Tf32> {
 
 // One warp's rows and columns of a product. Rows, columns and terms past the end repeat the last
 // one, so that loads need no branches: those terms are scaled by zero, and the rest never stored.
+// It keeps no reference to the product, for the reason given at each_axis.
 template <Algebra A, bool Tf32, Tiling T, class Product>
 class WarpProduct {
   using Sums = TileSums<A, Tf32>;
@@ -115,8 +96,7 @@ class WarpProduct {
  public:
   CAFFE_INLINE WarpProduct(const Product& product, Index group, Index part, Index first_row,
                            Index first_column)
-      : product_(product),
-        group_(group),
+      : group_(group),
         part_(part),
         first_row_(first_row),
         first_column_(first_column),
@@ -136,18 +116,18 @@ class WarpProduct {
   }
 
   // Adds up one slice of the terms, 8 at a time, loading each 8 while multiplying the last.
-  CAFFE_INLINE void sum(int slice) {
+  CAFFE_INLINE void sum(const Product& product, int slice) {
     constexpr int kStride = 8 * T.slices();
     Index first = terms_.begin + 8 * slice;
-    if (first_row_ >= product_.rows() || first >= terms_.end) return;
-    Operands current = fetch(first);
+    if (first_row_ >= product.rows() || first >= terms_.end) return;
+    Operands current = fetch(product, first);
 #pragma unroll 2
     for (; first + kStride < terms_.end; first += kStride) {
-      const Operands next = fetch(first + kStride);
-      accumulate(current, first);
+      const Operands next = fetch(product, first + kStride);
+      accumulate(product, current, first);
       current = next;
     }
-    accumulate(current, first);
+    accumulate(product, current, first);
   }
 
   // A thread's results are numbered by row tile, half, column tile and quad.
@@ -156,12 +136,12 @@ class WarpProduct {
     return sums.result(n / kQuadsAcross % 2, n % Sums::kQuadsInRow);
   }
 
-  CAFFE_INLINE void store(int n, Quad value) const {
+  CAFFE_INLINE void store(const Product& product, int n, Quad value) const {
     const Index row = first_row_ + n / kQuadsAcross * 8 + g_;
     const Index column = first_column_ + n % kQuadsAcross / Sums::kQuadsInRow * Sums::kColumns;
     const Index channel =
         column * (A == Algebra::kReal ? 1 : 4) + Sums::channel(t_, n % Sums::kQuadsInRow);
-    if (row < product_.rows()) product_.store(group_, part_, row, channel, value);
+    if (row < product.rows()) product.store(group_, part_, row, channel, value);
   }
 
  private:
@@ -170,23 +150,23 @@ class WarpProduct {
     Array<Array<Quad, 2>, Sums::kLoads> b[T.column_tiles];
   };
 
-  CAFFE_INLINE Operands fetch(Index first) const {
+  CAFFE_INLINE Operands fetch(const Product& product, Index first) const {
     Operands operands;
     CAFFE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const auto term = product_.term(terms_, lesser(first + 4 * half + t_, terms_.end - 1));
+      const auto term = product.term(terms_, lesser(first + 4 * half + t_, terms_.end - 1));
       CAFFE_UNROLL
       for (int i = 0; i < kRowLoads; ++i)
-        operands.a[i / 2][2 * half + i % 2] = product_.a(rows_[i], term);
+        operands.a[i / 2][2 * half + i % 2] = product.a(rows_[i], term);
       CAFFE_UNROLL
       for (int j = 0; j < kColumnLoads; ++j) {
-        operands.b[j / Sums::kLoads][j % Sums::kLoads][half] = product_.b(columns_[j], term);
+        operands.b[j / Sums::kLoads][j % Sums::kLoads][half] = product.b(columns_[j], term);
       }
     }
     return operands;
   }
 
-  CAFFE_INLINE void accumulate(Operands operands, Index first) {
+  CAFFE_INLINE void accumulate(const Product& product, Operands operands, Index first) {
     CAFFE_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float scale = first + 4 * half + t_ < terms_.end ? kRounding : 0;
@@ -204,11 +184,10 @@ class WarpProduct {
     CAFFE_UNROLL
     for (int n = 0; n < T.row_tiles * T.column_tiles; ++n) {
       const int i = n / T.column_tiles, j = n % T.column_tiles;
-      sums_[i][j].add(operands.a[i], operands.b[j], product_.depth());
+      sums_[i][j].add(operands.a[i], operands.b[j], product.depth());
     }
   }
 
-  const Product& product_;
   const int g_ = threadIdx.x % 32 / 4, t_ = threadIdx.x % 4;
   const Index group_, part_, first_row_, first_column_;
   const typename Product::Terms terms_;
@@ -216,13 +195,6 @@ class WarpProduct {
   const float* columns_[kColumnLoads];
   Sums sums_[T.row_tiles][T.column_tiles] = {};
 };
-
-// Splits a block's index into its place on several axes, the fastest first.
-CAFFE_INLINE Index take_digit(unsigned& number, Index base) {
-  const Index digit = number % unsigned(base);
-  number /= unsigned(base);
-  return digit;
-}
 
 // Every sum is taken in a fixed order, so results repeat bit for bit.
 template <Algebra A, bool Tf32, Tiling T, class Product>
@@ -232,19 +204,15 @@ CAFFE_INLINE void multiply(const TensorCoreJob<Product>& job, unsigned block) {
   // The shuffle tells the compiler that all lanes have the same warp index.
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0) % 8;
   const int slice = warp % kSlices, tile = warp / kSlices;
-  const Index first_column =
-      take_digit(block, ceil_div(product.columns(), T.block_columns(A))) * T.block_columns(A);
-  const Index first_row =
-      take_digit(block, ceil_div(product.rows(), T.block_rows())) * T.block_rows();
-  const Index part = take_digit(block, product.parts()),
-              group = take_digit(block, product.groups());
+  const BlockPlace place = BlockPlace::of(product, block, T.block_rows(), T.block_columns(A));
 
-  WarpProduct<A, Tf32, T, Product> own(product, group, part, first_row + tile * 16 * T.row_tiles,
-                                       first_column);
-  own.sum(slice);
+  WarpProduct<A, Tf32, T, Product> own(product, place.group, place.part,
+                                       place.first_row + tile * 16 * T.row_tiles,
+                                       place.first_column);
+  own.sum(product, slice);
   if constexpr (kSlices == 1) {
     CAFFE_UNROLL
-    for (int n = 0; n < kOwned; ++n) own.store(n, own.result(n));
+    for (int n = 0; n < kOwned; ++n) own.store(product, n, own.result(n));
   } else {
     Quad* const exchange = shared_memory<Quad>();
     CAFFE_UNROLL
@@ -259,7 +227,7 @@ CAFFE_INLINE void multiply(const TensorCoreJob<Product>& job, unsigned block) {
       for (int s = 0; s < kSlices; ++s) {
         total = total + exchange[((tile * kSlices + s) * kOwned + n) * 32 + lane];
       }
-      own.store(n, total);
+      own.store(product, n, total);
     }
   }
 }

@@ -1,5 +1,5 @@
 // A convolution's products as matrices whose entries are found by index arithmetic. This is plain
-// C++, so the tests check it on the CPU; multiply.cuh feeds it to the tensor cores.
+// C++, so the tests check it on the CPU; multiply.cuh and plain.cuh do the sums.
 //
 // A product is C(row, column) = sum over terms of b(term, column) * a(row, term). In the
 // quaternion algebra each entry is a quaternion. In the real one, a quad holds up to four
@@ -7,6 +7,7 @@
 #pragma once
 
 #include "caffe/device/convolution.hpp"
+#include "caffe/device/loops.hpp"
 
 namespace caffe::cuda {
 
@@ -32,7 +33,7 @@ struct PackedWeights {
   }
 
   // With room for the widest tile to read past the last column.
-  CAFFE_INLINE Index count(Index groups) const { return offset(groups, 0, 32); }
+  CAFFE_INLINE Index count(Index groups) const { return offset(groups, 0, 128); }
 };
 
 struct PackWeights {
@@ -117,13 +118,12 @@ struct CorrelationProduct {
   CAFFE_INLINE Terms terms(Index first_row, Index /*part*/) const {
     const Coordinates at = window().target_at(row(0, first_row).pixel);
     Terms result{0, layout.channels, {}};
-    CAFFE_UNROLL
-    for (int a = 0; a < kSpatialAxes; ++a) {
+    each_axis([&](int a) {
       const Axis& axis = window().axes[a];
       result.taps[a] = interleave > 1 && axis.kernel > 1 ? axis.taps_of(at[a], window().transposed)
                                                          : Range{0, axis.kernel, 1};
       result.end *= result.taps[a].count;
-    }
+    });
     return result;
   }
 
@@ -131,14 +131,14 @@ struct CorrelationProduct {
     const Index channel = modulo(index, layout.channels);
     Index rest = quotient(index, layout.channels);
     Coordinates tap{};
-    CAFFE_UNROLL
-    for (int a = kSpatialAxes - 1; a >= 0; --a) {
-      if (window().axes[a].kernel == 1) continue;
+    each_axis([&](int from_last) {
+      const int a = kSpatialAxes - 1 - from_last;
+      if (window().axes[a].kernel == 1) return;
       const Range& taps = terms.taps[a];
       const Index carry = is_outermost(a) ? 0 : divide(rest, taps.count);
       tap[a] = taps.first + (rest - carry * taps.count) * taps.step;
       rest = carry;
-    }
+    });
     const Window::Part shift = window().shift(tap);
     return {4 * channel, product.source.offset(0, shift.pixel, 4 * channel),
             layout.offset(0, window().tap_index(tap) * layout.channels + channel, 0), shift};
@@ -169,11 +169,10 @@ struct CorrelationProduct {
 
   CAFFE_INLINE bool taps_are_exact() const {
     bool exact = interleave > 1;
-    CAFFE_UNROLL
-    for (int a = 0; a < kSpatialAxes; ++a) {
+    each_axis([&](int a) {
       const Axis& axis = window().axes[a];
       exact &= axis.kernel > 1 ? axis.dilation == 1 : axis.stride == 1 && axis.pad == 0;
-    }
+    });
     return exact;
   }
 
@@ -263,6 +262,29 @@ struct WeightGradientProduct {
   }
 };
 
+// The part of a product that one block works out.
+struct BlockPlace {
+  Index first_column, first_row, part, group;
+
+  template <class Product>
+  static CAFFE_INLINE BlockPlace of(const Product& product, unsigned block, int rows, int columns) {
+    const auto next_digit = [&](Index base) {
+      const Index digit = block % unsigned(base);
+      block /= unsigned(base);
+      return digit;
+    };
+    return {next_digit(ceil_div(product.columns(), columns)) * columns,
+            next_digit(ceil_div(product.rows(), rows)) * rows, next_digit(product.parts()),
+            next_digit(product.groups())};
+  }
+
+  template <class Product>
+  static CAFFE_INLINE Index count(const Product& product, int rows, int columns) {
+    return product.groups() * product.parts() * ceil_div(product.rows(), rows) *
+           ceil_div(product.columns(), columns);
+  }
+};
+
 // How a block's eight warps share a product.
 struct Tiling {
   int row_tiles, column_tiles;  // for one warp, of 16 rows and of 16 reals or 8 quaternions
@@ -277,11 +299,33 @@ struct Tiling {
   CAFFE_INLINE constexpr int owned(Algebra algebra) const {
     return row_tiles * column_tiles * (algebra == Algebra::kReal ? 2 : 4);
   }
+  CAFFE_INLINE constexpr Index shared_bytes(Algebra algebra) const {
+    return slices() == 1 ? 0 : kGpuBlockThreads * owned(algebra) * sizeof(Quad);
+  }
 };
 
 template <class Product>
 struct TensorCoreJob {
   static constexpr const char* kSource = "cuda/device/multiply.cuh";
+  Product product;
+};
+
+// A block's tile in plain.cuh. Each thread has one of its quads in some of its rows.
+struct PlainTile {
+  int rows, quads;
+
+  static constexpr int kDepth = 8;  // quads of terms in shared memory
+  CAFFE_INLINE constexpr int columns(Algebra algebra) const {
+    return algebra == Algebra::kReal ? 4 * quads : quads;
+  }
+  CAFFE_INLINE constexpr Index shared_bytes(Algebra algebra) const {
+    return kDepth * (rows + columns(algebra) + 2) * sizeof(Quad);
+  }
+};
+
+template <class Product>
+struct PlainJob {
+  static constexpr const char* kSource = "cuda/device/plain.cuh";
   Product product;
 };
 

@@ -9,7 +9,7 @@ namespace caffe::cuda {
 
 // One operand's share of a stage. Both orders are permuted so that the quads which eight
 // neighbouring lanes read at once lie in different banks.
-template <int Lines, bool QuadsAlongTerms, class Line>
+template <int Lines, bool QuadsAlongTerms>
 class StagedOperand {
   static constexpr int kCopies = Lines * StagedTile::kDepth / 4 / kGpuBlockThreads;
   static constexpr int kAcross = QuadsAlongTerms ? StagedTile::kDepth / 4 : Lines / 4;
@@ -17,51 +17,46 @@ class StagedOperand {
  public:
   static constexpr int kTerms = QuadsAlongTerms ? StagedTile::kDepth / 4 : StagedTile::kDepth;
 
-  // Lines past the last repeat it, and their results are never stored.
-  template <class Describe>
-  CAFFE_INLINE StagedOperand(Index first, Index count, Describe describe) {
-    CAFFE_UNROLL
-    for (int i = 0; i < (QuadsAlongTerms ? kCopies : 1); ++i) {
-      lines_[i] = describe(QuadsAlongTerms ? lesser(first + down(i), count - 1)
-                                           : lesser(first + 4 * across(), count - 4));
-    }
-  }
+  // The line of this thread's i-th copy.
+  static CAFFE_INLINE int line(int i) { return QuadsAlongTerms ? down(i) : 4 * across(); }
 
-  template <class Product>
-  CAFFE_INLINE void fetch(const Product& product, Index first, Index end, Quad* to,
-                          const float* anywhere) const {
+  template <class Product, class Describe>
+  static CAFFE_INLINE void fetch(const Product& product, Describe line_of_copy, Index first,
+                                 Quad* to) {
+    const bool overhangs = product.terms() % (kTerms * product.parts()) != 0;
     CAFFE_UNROLL
     for (int i = 0; i < kCopies; ++i) {
       const Index term = first + (QuadsAlongTerms ? across() : down(i));
-      const float* const from =
-          term < end ? product.address(lines_[QuadsAlongTerms ? i : 0], term) : nullptr;
-      start_copy(to + slot(down(i), across()), from ? from : anywhere, from != nullptr);
+      const StagedQuad quad = product.find(line_of_copy(i), term);
+      const bool exists = quad.exists && (!overhangs || term < product.terms());
+      start_copy(to + slot(down(0), across()) + i * kGpuBlockThreads,
+                 quad.tensor + (exists ? quad.offset : 0), exists);
     }
   }
 
-  // Four lines from `line` on, by four of the 16 reals in one half of a stage.
-  static CAFFE_INLINE Array<Quad, 4> read(const Quad* from, int line, int half) {
+  // Four lines from `line + 32 * square` on, by four of the 16 reals in one half of a stage. What
+  // the permutation leaves alone is added apart, or each address would take a register.
+  static CAFFE_INLINE Array<Quad, 4> read(const Quad* from, int line, int square, int half) {
     const int t = threadIdx.x % 4;
-    Array<Quad, 4> square;
+    from += QuadsAlongTerms ? slot(line, 4 * half + t) : slot(t, line / 4);
+    Array<Quad, 4> quads;
     CAFFE_UNROLL
     for (int i = 0; i < 4; ++i) {
-      square[i] = from[QuadsAlongTerms ? slot(line + i, 4 * half + t)
-                                       : slot(16 * half + 4 * i + t, line / 4)];
+      quads[i] = from[QuadsAlongTerms ? (32 * square + i) * kAcross
+                                      : (16 * half + 4 * i) * kAcross + 8 * square];
     }
-    if (!QuadsAlongTerms) transpose(square);
-    return square;
+    if (!QuadsAlongTerms) transpose(quads);
+    return quads;
   }
 
  private:
   static CAFFE_INLINE int across() { return threadIdx.x % kAcross; }
   static CAFFE_INLINE int down(int i) {
-    return threadIdx.x / kAcross + i * (kGpuBlockThreads / kAcross);
+    return threadIdx.x % kGpuBlockThreads / kAcross + i * (kGpuBlockThreads / kAcross);
   }
   static CAFFE_INLINE int slot(int down, int across) {
     return down * kAcross + (across ^ (QuadsAlongTerms ? down & 4 : (down & 3) * 2));
   }
-
-  Line lines_[QuadsAlongTerms ? kCopies : 1];
 };
 
 // A warp's sums of 32 rows by 32 columns. The tensor cores' rows and columns are dealt out so that
@@ -91,25 +86,39 @@ CAFFE_INLINE void multiply_staged(const StagedJob<Product>& job, unsigned block)
   constexpr bool kAlongTerms = Product::kQuadsAlongTerms;
   constexpr int kWarpsAcross = T.columns / 32, kSquares = T.rows * kWarpsAcross / kGpuBlockThreads;
   const Product& product = job.product;
-  const Index first_column = take_digit(block, ceil_div(product.columns(), T.columns)) * T.columns;
-  const Index first_row = take_digit(block, ceil_div(product.rows(), T.rows)) * T.rows;
-  const Index part = take_digit(block, product.parts()),
-              group = take_digit(block, product.groups());
+  const BlockPlace place = BlockPlace::of(product, block, T.rows, T.columns);
+  const Index first_row = place.first_row, first_column = place.first_column;
+  const Index part = place.part, group = place.group;
 
-  const StagedOperand<T.rows, kAlongTerms, decltype(product.row(0, 0))> rows(
-      first_row, product.rows(), [&](Index i) { return product.row(group, i); });
-  const StagedOperand<T.columns, kAlongTerms, const float*> columns(
-      first_column, product.columns(), [&](Index i) { return product.column(group, i); });
-  constexpr int kTerms = decltype(columns)::kTerms, kColumnsStart = T.rows * T.kDepth / 4;
+  using Rows = StagedOperand<T.rows, kAlongTerms>;
+  using Columns = StagedOperand<T.columns, kAlongTerms>;
+  constexpr int kTerms = Rows::kTerms, kColumnsStart = T.rows * T.kDepth / 4;
   const Index steps = ceil_div(ceil_div(product.terms(), kTerms), product.parts());
-
   Quad* const memory = shared_memory<Quad>();
+
+  // Lines past the last repeat it, and their results are never stored. Where a thread copies
+  // several rows, it has no registers for them, and finds them in a table.
+  using Row = typename Product::Row;
+  Row* const table = reinterpret_cast<Row*>(memory + T.kStages * T.stage_quads());
+  const Index described = first_row + (kAlongTerms ? threadIdx.x % T.rows : Rows::line(0));
+  const Row own = product.row(group, lesser(described, product.rows() - (kAlongTerms ? 1 : 4)));
+  if constexpr (kAlongTerms) {
+    if (threadIdx.x < T.rows) table[threadIdx.x] = own;
+    __syncthreads();
+  }
+  const auto row_of_copy = [&](int i) { return kAlongTerms ? table[Rows::line(i)] : own; };
+  const auto column_of_copy = [&](int i) {
+    // Packed weights may be read past their end.
+    const Index column = first_column + Columns::line(i);
+    return product.column(group, kAlongTerms ? column : lesser(column, product.columns() - 4));
+  };
+
   const auto fetch = [&](Index step, int stage) {
     if (step < steps) {
       const Index first = (part * steps + step) * kTerms;
       Quad* const to = memory + stage * T.stage_quads();
-      rows.fetch(product, first, product.terms(), to, product.column(0, 0));
-      columns.fetch(product, first, product.terms(), to + kColumnsStart, product.column(0, 0));
+      Rows::fetch(product, row_of_copy, first, to);
+      Columns::fetch(product, column_of_copy, first, to + kColumnsStart);
     }
     close_copy_group();
   };
@@ -132,13 +141,15 @@ CAFFE_INLINE void multiply_staged(const StagedJob<Product>& job, unsigned block)
     __syncthreads();  // everyone's copies have arrived, and nobody still reads the stage before
     fetch(step + T.kStages - 1, stage == 0 ? T.kStages - 1 : stage - 1);
     const Quad* const from = memory + stage * T.stage_quads();
-    CAFFE_UNROLL
+    // The large tile has no registers for both halves beside a correlation's addresses, or
+    // remainders.
+    CAFFE_UNROLL_ON_GPU(((kAlongTerms || !Tf32) && kSquares > 1 ? 1 : 2))
     for (int half = 0; half < 2; ++half) {
-      Array<Quad, 4> b = columns.read(from + kColumnsStart, warp_column + 4 * g, half);
+      Array<Quad, 4> b = Columns::read(from + kColumnsStart, warp_column + 4 * g, 0, half);
       if (!kAlongTerms) b = rounded(b);  // packed weights have been
       CAFFE_UNROLL
       for (int s = 0; s < kSquares; ++s)
-        sums[s].add(rounded(rows.read(from, own_row + 32 * s, half)), b);
+        sums[s].add(rounded(Rows::read(from, own_row, s, half)), b);
     }
   }
 

@@ -139,12 +139,9 @@ class AxialAttentionLayer : public Layer {
     require(!interleaves() || heads_ % 4 == 0,
             "quaternion_output needs a multiple of 4 heads, not ", heads_);
     const Index size = outputs_ / heads_;
-    geometry_ = {input[0],
-                 input[2],
-                 input[3],
-                 own().string("axis") == "HEIGHT",
-                 ceil_div(heads_, 4),
-                 round_up(size / 2, 4)};
+    geometry_.head_quads = ceil_div(heads_, 4);
+    geometry_.key_size = round_up(size / 2, 4);
+    fit(input);
     require(geometry_.length() <= kMostPositions, "attention spans at most ", kMostPositions,
             " pixels, not ", geometry_.length());
 
@@ -164,10 +161,10 @@ class AxialAttentionLayer : public Layer {
     const Shape& input = bottom[0]->shape();
     require_images(input);
     require_channels(*bottom[0], inputs_);
-    const Index length = input[geometry_.along_height ? 2 : 3];
+    const Index length = input[along_height() ? 2 : 3];
     require(length <= span(), "the layer has learned positions for ", span(),
             " pixels, but the bottom, of shape ", input, ", has ", length, " along its axis");
-    geometry_.items = input[0], geometry_.height = input[2], geometry_.width = input[3];
+    fit(input);
     top[0]->reshape({input[0], outputs_, input[2], input[3]}, {.quaternions = interleaves()});
     if (top.size() > 1) top[1]->reshape({input[0], heads_ * length, input[2], input[3]});
   }
@@ -268,8 +265,9 @@ class AxialAttentionLayer : public Layer {
 
   const Params& own() const { return params().message("axial_attention_param"); }
   bool interleaves() const { return own().flag("quaternion_output"); }
+  bool along_height() const { return own().string("axis") == "HEIGHT"; }
   Index span() const { return (blobs()[1]->shape()[1] + 1) / 2; }
-  Index area() const { return geometry_.height * geometry_.width; }
+  Index area() const { return geometry_.lines * geometry_.length(); }
   Index pixels() const { return geometry_.items * area(); }
   Index logit_count() const { return pixels() * geometry_.length(); }
   Index sum_count() const { return 2 * geometry_.sequences() * settings(kLogits).channels; }
@@ -277,6 +275,14 @@ class AxialAttentionLayer : public Layer {
     return products * logit_count() * geometry_.channels() / 32;
   }
   Orders orders() const { return {geometry_, heads_, outputs_ / heads_, span(), interleaves()}; }
+
+  void fit(const Shape& input) {
+    geometry_.items = input[0];
+    geometry_.positions = input[along_height() ? 2 : 3];
+    geometry_.lines = input[along_height() ? 3 : 2];
+    geometry_.position_step = {along_height() ? input[3] : 1};
+    geometry_.line_step = {along_height() ? 1 : input[3]};
+  }
 
   void add_weights(const Shape& shape, std::string_view filler, Index fan) {
     Blob& blob = add_blob(shape);

@@ -17,21 +17,20 @@ enum Term { kContent, kByQuery, kByKey, kTerms };
 // A head has 4 * key_size features: q, k, and v with twice their size. In memory a pixel is
 // (quad of heads, feature, head), so that a quad of lanes is one load.
 struct Geometry {
-  Index items, height, width;
-  bool along_height;
+  Index items, positions, lines;  // an image has `lines` sequences
+  // In pixels. As arguments, they let the two axes of a square image share their kernels.
+  Argument position_step, line_step;
   Index head_quads, key_size;  // both padded to whole quads
 
-  CAFFE_INLINE Index length() const { return along_height ? height : width; }
-  CAFFE_INLINE Index across() const { return along_height ? width : height; }
-  CAFFE_INLINE Index sequences() const { return items * across(); }
+  CAFFE_INLINE Index length() const { return positions; }
+  CAFFE_INLINE Index sequences() const { return items * lines; }
   CAFFE_INLINE Index quads() const { return sequences() * head_quads; }
   CAFFE_INLINE Index features() const { return 4 * key_size; }
   CAFFE_INLINE Index channels() const { return 4 * head_quads * features(); }
-  CAFFE_INLINE Index pixel_step() const { return along_height ? width : 1; }
 
   CAFFE_INLINE Index first_pixel(Index sequence) const {
-    return along_height ? quotient(sequence, width) * height * width + modulo(sequence, width)
-                        : sequence * width;
+    return quotient(sequence, lines) * lines * positions +
+           modulo(sequence, lines) * line_step.value;
   }
 
   // R has a row for each feature, with offset 0 in the middle.
@@ -99,7 +98,7 @@ class Sequences {
     });
   }
   CAFFE_INLINE Index offset(Index position, Index feature, Index channels) const {
-    return position * geometry.pixel_step() * channels + 4 * feature;
+    return position * geometry.position_step.value * channels + 4 * feature;
   }
 
   // In a table with `size` features for each head, and one row for each sequence if `row` is set.

@@ -12,6 +12,8 @@ T* shared_memory() {
   return static_cast<T*>(emulator::current().shared_memory);
 }
 
+#if __CUDA_ARCH__ >= 800
+
 inline void mma_tf32(Array<float, 4>& c, Array<float, 4> a, Array<float, 2> b) {
   const auto cut = [](float value) { return __uint_as_float(__float_as_uint(value) & ~0x1fffu); };
   const emulator::Words* const lanes =
@@ -52,5 +54,7 @@ void wait_for_copies() {
     *own.queue[own.first % 64].to = own.queue[own.first % 64].value;
   }
 }
+
+#endif
 
 }  // namespace caffe::cuda
