@@ -25,7 +25,7 @@ target_compile_options(settings INTERFACE
 
 # A shared library, so that no linker can drop a layer's registration.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/(python/[^/]*|cpu/kernels.cpp)$")
+list(FILTER sources EXCLUDE REGEX "/src/(python/[^/]*|backend/cpu/kernels.cpp)$")
 add_library(qcaffe SHARED ${sources})
 target_link_libraries(qcaffe PUBLIC settings PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(qcaffe PRIVATE
@@ -33,7 +33,7 @@ target_precompile_headers(qcaffe PRIVATE
   <variant> <vector>)
 
 function(add_cpu_kernels name)
-  add_library(kernels_${name} OBJECT src/cpu/kernels.cpp)
+  add_library(kernels_${name} OBJECT src/backend/cpu/kernels.cpp)
   target_link_libraries(kernels_${name} PRIVATE settings)
   target_compile_definitions(kernels_${name} PRIVATE CAFFE_KERNELS=k${name}Kernels)
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
@@ -58,7 +58,8 @@ endif()
 
 install(TARGETS _core qcaffe LIBRARY DESTINATION caffe)
 # NVRTC compiles the GPU kernels from these at run time.
-install(DIRECTORY include/ src/core src/cuda src/layers src/ops DESTINATION caffe/include)
+install(DIRECTORY include/ src/core src/layers src/net src/ops DESTINATION caffe/include)
+install(DIRECTORY src/backend/cuda DESTINATION caffe/include/backend)
 
 if(CAFFE_BUILD_TESTS)
   find_path(BOOST_INCLUDE_DIR boost/test/included/unit_test.hpp REQUIRED)

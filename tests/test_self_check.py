@@ -104,7 +104,7 @@ def test_a_pass_is_remembered_until_the_machine_changes(pooling):
 
 
 def test_a_broken_kernel_stops_its_first_use_every_time(pooling):
-    fault = broken("caffe/device/window.hpp", "lesser(start + kernel, input) - first", "lesser(start + kernel - 1, input) - first")  # fmt: skip
+    fault = broken("caffe/kernel/window.hpp", "lesser(start + kernel, input) - first", "lesser(start + kernel - 1, input) - first")  # fmt: skip
     for _ in range(2):
         result = emulated(fault + POOL, checked=True)
         assert re.fullmatch(
@@ -116,7 +116,7 @@ def test_a_broken_kernel_stops_its_first_use_every_time(pooling):
 
 
 def test_the_command_names_a_kernel_that_lacks_a_barrier():
-    fault = broken("cuda/device/plain.cuh", "__syncthreads();\n  }", "}")
+    fault = broken("backend/cuda/kernel/plain.cuh", "__syncthreads();\n  }", "}")
     only = "import caffe.selfcheck as s; s.FAMILIES = s.FAMILIES[:2]\n"
     result = emulated(fault + only + "exit(main(['check', '--gpu', '0']))", card="T4")
     assert result.returncode == 1

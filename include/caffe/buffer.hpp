@@ -2,9 +2,10 @@
 
 #include <memory>
 #include <mutex>
+#include <unordered_set>
 #include <vector>
 
-#include "caffe/device/portable.hpp"
+#include "caffe/kernel/portable.hpp"
 
 namespace caffe {
 
@@ -73,6 +74,7 @@ class Buffer {
 };
 
 using BufferPtr = std::shared_ptr<Buffer>;
+using BufferSet = std::unordered_set<const Buffer*>;
 
 template <class T = float>
 BufferPtr make_buffer(Index count, bool hidden = false) {

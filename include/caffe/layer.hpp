@@ -2,9 +2,9 @@
 // goes inside #ifndef CAFFE_DEVICE_CODE.
 #pragma once
 
-#include "caffe/device/fault.hpp"
-#include "caffe/device/loops.hpp"
-#include "caffe/device/random.hpp"
+#include "caffe/kernel/fault.hpp"
+#include "caffe/kernel/loops.hpp"
+#include "caffe/kernel/random.hpp"
 
 #ifndef CAFFE_DEVICE_CODE
 

@@ -4,9 +4,9 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "caffe/backend.hpp"
-#include "caffe/device/fault.hpp"
-#include "caffe/reflection.hpp"
+#include "caffe/detail/backend.hpp"
+#include "caffe/detail/reflection.hpp"
+#include "caffe/kernel/fault.hpp"
 
 namespace caffe {
 

@@ -3,7 +3,7 @@
 #include <iosfwd>
 #include <vector>
 
-#include "caffe/device/portable.hpp"
+#include "caffe/kernel/portable.hpp"
 
 namespace caffe {
 

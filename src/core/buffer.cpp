@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "caffe/backend.hpp"
+#include "caffe/detail/backend.hpp"
 #include "caffe/error.hpp"
 
 namespace caffe {

@@ -81,7 +81,7 @@ struct BilinearKernel {
 #include <algorithm>
 
 #include "caffe/filler.hpp"
-#include "plan/program.hpp"
+#include "runtime/program.hpp"
 
 namespace caffe {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "caffe/backend.hpp"
+#include "caffe/detail/backend.hpp"
 #include "caffe/error.hpp"
 
 namespace caffe {

@@ -1,4 +1,4 @@
-#include "caffe/device/convolution.hpp"
+#include "caffe/kernel/convolution.hpp"
 
 namespace caffe {
 

@@ -1,6 +1,6 @@
 #include "caffe/channelwise.hpp"
-#include "caffe/device/convolution.hpp"
-#include "ops/window_tables.hpp"
+#include "caffe/kernel/convolution.hpp"
+#include "core/window_tables.hpp"
 
 namespace caffe {
 

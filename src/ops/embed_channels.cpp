@@ -1,4 +1,4 @@
-#include "caffe/device/tensor.hpp"
+#include "caffe/kernel/tensor.hpp"
 
 namespace caffe {
 

@@ -1,5 +1,5 @@
 #include "caffe/channelwise.hpp"
-#include "caffe/device/window.hpp"
+#include "caffe/kernel/window.hpp"
 
 namespace caffe {
 

@@ -12,7 +12,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/net.hpp"
+#include "net/net.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;

@@ -1,4 +1,4 @@
-#include "core/solver.hpp"
+#include "net/solver.hpp"
 #include "python/bindings.hpp"
 
 namespace caffe {

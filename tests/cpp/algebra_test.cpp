@@ -1,4 +1,4 @@
-#include "caffe/device/random.hpp"
+#include "caffe/kernel/random.hpp"
 #include "support.hpp"
 
 using namespace caffe;

@@ -1,5 +1,5 @@
 // The GPU's index arithmetic, run on the CPU against the definition of a convolution.
-#include "cuda/device/products.hpp"
+#include "backend/cuda/kernel/products.hpp"
 #include "support.hpp"
 
 using namespace caffe;

@@ -4,7 +4,7 @@
 #include <boost/test/unit_test.hpp>
 #include <random>
 
-#include "caffe/device/quaternion.hpp"
+#include "caffe/kernel/quaternion.hpp"
 
 using Exact = boost::math::quaternion<double>;
 

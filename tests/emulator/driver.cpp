@@ -1,5 +1,5 @@
 // An imitation of libcuda.so.1 that refuses what the real one would. It is written against NVIDIA's
-// header and not ours, so that a wrong number or layout in src/cuda/driver.hpp shows.
+// header and not ours, so that a wrong number or layout in src/backend/cuda/driver.hpp shows.
 #include <cuda.h>
 #include <dlfcn.h>
 

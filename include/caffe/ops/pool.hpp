@@ -1,6 +1,6 @@
 #pragma once
 
-#include "caffe/device/window.hpp"
+#include "caffe/kernel/window.hpp"
 #include "caffe/operator.hpp"
 
 namespace caffe {

@@ -196,7 +196,7 @@ FAMILIES: Sequence[Family] = (
             Case("fillers", partial(_noise, "gaussian", "qhe", "positive_unitball", "bilinear")),
         ),
     ),
-    Family("batches and solvers", r"layers/data|core/solver", run_solvers),
+    Family("batches and solvers", r"layers/data|net/solver", run_solvers),
     Family(
         "64-bit indices",
         r"64-bit indices",

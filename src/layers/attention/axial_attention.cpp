@@ -1,4 +1,4 @@
-#include "layers/attention/passes.hpp"
+#include "layers/attention/kernels.hpp"
 
 namespace caffe::attention {
 

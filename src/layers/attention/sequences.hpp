@@ -8,7 +8,7 @@
 #pragma once
 
 #include "caffe/batch_statistics.hpp"
-#include "caffe/device/crew.hpp"
+#include "caffe/kernel/crew.hpp"
 
 namespace caffe::attention {
 

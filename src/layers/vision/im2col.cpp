@@ -1,4 +1,4 @@
-#include "caffe/device/window.hpp"
+#include "caffe/kernel/window.hpp"
 
 namespace caffe {
 

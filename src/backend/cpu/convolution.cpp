@@ -1,0 +1,261 @@
+// Divides a convolution among threads and builds the kernels' tables.
+#include "backend/cpu/convolution.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/cpu/kernels.hpp"
+
+namespace caffe::cpu {
+namespace {
+
+// What a chunk's operands may take up and still stay in the second-level cache.
+constexpr Index kChunkFloats = 32 << 10, kLargestChunkFloats = 128 << 10;
+
+const Kernels& kernels() {
+#ifdef __x86_64__
+  if (instruction_set() == InstructionSet::kAvx512) return kAvx512Kernels;
+  if (instruction_set() == InstructionSet::kAvx2) return kAvx2Kernels;
+#endif
+  return kBaselineKernels;
+}
+
+Algebra algebra_for(const Convolution& shape) {
+  return shape.has_whole_quaternions() ? Algebra::kQuaternion : Algebra::kReal;
+}
+
+Index floats_in(Algebra algebra, Index channels) {
+  return elements(algebra, channels) * element_floats(algebra);
+}
+
+// Panels of nearly equal width, none wider than the registers allow.
+Panels panels_for(Algebra algebra, Index rows, Index channels) {
+  const Index lanes = kernels().lanes, vectors = ceil_div(floats_in(algebra, channels), lanes);
+  return {rows, vectors * lanes,
+          ceil_div(vectors, ceil_div(vectors, kernels().most_vectors)) * lanes};
+}
+
+// A pointwise product between channels-last tensors becomes one with an item for each pixel, so
+// that its chunks fit the cache however large the images are.
+template <class Product>
+Product by_pixel_if_pointwise(const Product& product) {
+  const Index pixels = product.shape.window.targets();
+  bool fits = product.shape.window.taps() == 1;
+  for (const Axis& axis : product.shape.window.axes.items)
+    fits &= axis.stride == 1 && axis.pad == 0;
+  Product flat = product;
+  each_tensor(flat, [&](auto& tensor) {
+    fits &= std::exchange(tensor.item_stride, tensor.pixel_stride) == pixels * tensor.pixel_stride;
+  });
+  flat.shape.items *= pixels;
+  flat.shape.window.axes = {};
+  return fits && pixels > 1 ? flat : product;
+}
+
+// Strips, if they save more multiply-adds than their transforms cost. The costs were fitted to
+// timings of random shapes.
+Strips strips_for(const Convolution& shape, Algebra algebra) {
+  constexpr Index kTargetCost = 32, kSourceCost = 64, kWeightCost = 32;
+  const Window& window = shape.window;
+  const Axis& axis = window.axes[2];
+  if (axis.stride > 1 || axis.dilation > 1 || axis.kernel < 2 || axis.kernel >= kPoints) return {};
+  const Strips strips = Strips::along(window);
+  const auto vectors = [&](Index channels) {
+    return ceil_div(floats_in(algebra, channels), kernels().lanes);
+  };
+  const auto connections = [](const Axis& along) {
+    Index count = 0;
+    for (Index o = 0; o < along.output; ++o) count += along.taps_of(o, false).count;
+    return double(count);
+  };
+  const double weights =
+      elements(algebra, shape.source_channels()) * vectors(shape.target_channels());
+  const double saved = weights * connections(window.axes[0]) * connections(window.axes[1]) *
+                       (connections(axis) - kPoints * strips.count());
+  const Window each = strips.applied_to(window);
+  const double spent = kTargetCost * each.targets() * vectors(shape.target_channels()) +
+                       kSourceCost * each.sources() * vectors(shape.source_channels());
+  return shape.items * (saved - spent) > kWeightCost * weights * each.taps() ? strips : Strips{};
+}
+
+// Cuts an item's targets into runs of whole rows, and regroups the tables' classes by run. A
+// volume must be left whole.
+std::vector<Band> cut_into_bands(const Window& window, Index count, WindowTables& tables) {
+  const Index width = window.target_size(2), rows = window.targets() / width;
+  const Index source_rows = window.sources() / window.source_size(2);
+  const std::vector<PixelClass> whole = std::exchange(tables.classes, {});
+  std::vector<Band> bands;
+  for (Index i = 0; i < count; ++i) {
+    const Index begin = rows * i / count, end = rows * (i + 1) / count;
+    const Index first_class = std::ssize(tables.classes);
+    for (const PixelClass& c : whole) {
+      const auto first = tables.targets.begin() + c.first_target;
+      const auto at = [&](Index row) {
+        return std::ranges::lower_bound(first, first + c.targets, row * width, {}, &Target::pixel) -
+               tables.targets.begin();
+      };
+      if (at(end) > at(begin))
+        tables.classes.push_back({at(begin), at(end) - at(begin), c.first_term, c.terms});
+    }
+    const auto source = [&](Index row, Index tap) {
+      return window.origin({0, row, 0}).at[1] + window.shift({0, tap, 0}).at[1];
+    };
+    const Index last_tap = window.axes[1].kernel - 1;
+    const Index least = i == 0 ? 0
+                               : std::clamp(lesser(source(begin, 0), source(begin, last_tap)),
+                                            Index(0), source_rows);
+    const Index most = i == count - 1
+                           ? source_rows
+                           : std::clamp(greater(source(end - 1, 0), source(end - 1, last_tap)) + 1,
+                                        least, source_rows);
+    bands.push_back({first_class, std::ssize(tables.classes) - first_class, (end - begin) * width,
+                     least, most - least});
+  }
+  return bands;
+}
+
+std::string variant_of(Algebra algebra, const Strips& strips, Index bands = 1) {
+  return std::string(name_of(algebra)) + (strips.used() ? ", Winograd" : ", direct") +
+         (bands > 1 ? ", in bands" : "");
+}
+
+// Roughly the cycles of one of a convolution's three products.
+Index work_of(const Convolution& shape, Algebra algebra) {
+  const auto& axes = shape.window.axes;
+  return shape.items * shape.groups * axes[0].output * axes[1].output * axes[2].output *
+         shape.window.taps() * elements(algebra, shape.inputs) *
+         ceil_div(floats_in(algebra, shape.outputs), kernels().lanes) / 2;
+}
+
+}  // namespace
+
+float* thread_scratch(Index floats) {
+  thread_local std::shared_ptr<void> memory;
+  thread_local Index capacity = 0;
+  if (floats > capacity) memory = allocate_host(4 * floats), capacity = floats;
+  return static_cast<float*>(memory.get());
+}
+
+void record_correlation(Recorder& recorder, const Correlation& given, int threads) {
+  const Correlation product = by_pixel_if_pointwise(given);
+  const Convolution& shape = product.shape;
+  const Algebra algebra = algebra_for(shape);
+  const Strips strips = strips_for(shape, algebra);
+  const Window window = strips.applied_to(shape.window);
+  const Index channels = elements(algebra, shape.source_channels());
+  const Panels panels =
+      panels_for(algebra, strips.points() * window.taps() * channels, shape.target_channels());
+
+  const float* const weights = recorder.once(packing_key(product) + char('0' + strips.taps), [&] {
+    float* const packed = recorder.scratch(shape.groups * panels.size());
+    recorder.add(
+        PackWeightsJob{shape, algebra, strips, window.taps(), panels, product.weights, packed},
+        {kernels().pack_weights,
+         shape.groups * panels.count() * ceil_div(channels, PackWeightsJob::kBlock),
+         shape.groups * panels.size()},
+        {});
+    return packed;
+  });
+
+  // Plain reals are read where they lie, and everything else from a channels-last copy.
+  const Index pixel_floats = packed_floats(algebra, strips, shape.source_channels());
+  WindowTables tables =
+      algebra == Algebra::kReal && !strips.used()
+          ? tabulate(window, channels, product.source.channel_stride, product.source.pixel_stride)
+          : tabulate(window, channels, element_floats(algebra), pixel_floats);
+
+  // Each chunk reads all the weights, so large weights call for large chunks.
+  const Index item_floats = strips.points() * window.sources() * pixel_floats;
+  const Index budget = std::clamp(panels.size(), kChunkFloats, kLargestChunkFloats);
+  const Index wanted = round_up(ceil_div(shape.items * item_floats, budget), threads);
+  Index chunk_items = ceil_div(shape.items, wanted);
+  // Pixels near a border fill their tiles only across items.
+  if (std::ssize(tables.targets) < kTileRows * std::ssize(tables.classes)) {
+    chunk_items = lesser(round_up(chunk_items, kTileRows), ceil_div(shape.items, threads));
+  }
+  // Large images are cut up, but not so finely that the rows which bands share outweigh the rest.
+  const bool is_volume = window.axes[0].input > 1 || window.axes[0].output > 1;
+  const Index most_bands = is_volume || chunk_items > 1
+                               ? 1
+                               : greater(window.target_size(1) / (4 * window.axes[1].kernel), 1);
+  const std::vector<Band> bands =
+      cut_into_bands(window, std::clamp(wanted / shape.items, Index(1), most_bands), tables);
+  for (Target& target : tables.targets) {
+    const Index in_row = window.target_size(2);
+    target.pixel = target.pixel / in_row * shape.window.target_size(2) +
+                   target.pixel % in_row * strips.width();
+  }
+  const Index chunks = shape.groups * ceil_div(shape.items, chunk_items) * std::ssize(bands);
+  const Index shares = ceil_div(threads, chunks);
+
+  // A panel that stays near the first-level cache needs no blocks, and its sums stay there too.
+  const Index block_rows = panels.start(1) > kChunkFloats / 2 ? kMostBlockRows : kTileRows;
+
+  Correlation without_weights = product;
+  without_weights.weights = nullptr;
+  recorder.add(CorrelationJob{without_weights,
+                              algebra,
+                              strips,
+                              panels,
+                              weights,
+                              chunk_items,
+                              shares,
+                              block_rows,
+                              {std::ssize(bands), recorder.constant(bands),
+                               recorder.constant(tables.classes), recorder.constant(tables.targets),
+                               recorder.constant(tables.terms)}},
+               {kernels().correlate, chunks * shares, work_of(shape, algebra),
+                variant_of(algebra, strips, std::ssize(bands))},
+               {});
+}
+
+Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradient& given,
+                                         int threads) {
+  const WeightGradient product = by_pixel_if_pointwise(given);
+  const Convolution& shape = product.shape;
+  const Algebra algebra = algebra_for(shape);
+  const Strips strips = strips_for(shape, algebra);
+  Window padded = strips.applied_to(shape.window);
+  for (Axis& axis : padded.axes.items) axis.input += 2 * std::exchange(axis.pad, 0);
+  const Index pixels = padded.targets(),
+              pixel_floats = packed_floats(algebra, strips, shape.inputs);
+  const Index item_floats = padded.sources() * pixel_floats;
+
+  // Parts of the batch each have their own sums, which pays only if each has much to add up.
+  constexpr Index kLeastTermsInPart = 128;
+  const Index tasks = ceil_div(threads, shape.groups);
+  const Index parts =
+      std::clamp(shape.items * pixels / kLeastTermsInPart, Index(1), lesser(tasks, shape.items));
+  const Index shares = ceil_div(tasks, parts);
+  const PartialSums layout = PartialSums::of(shape, algebra, parts);
+  const Index output_floats = floats_in(algebra, shape.outputs);
+  const Index chunk_items =
+      lesser(greater(kChunkFloats / strips.points() / (item_floats + pixels * output_floats),
+                     ceil_div(kLeastTermsInPart, pixels)),
+             ceil_div(shape.items, parts));
+
+  std::vector<Index> row_offsets;
+  for (Index tap = 0; tap < padded.taps(); ++tap) {
+    const Index offset = padded.shift(padded.tap_at(tap)).pixel * pixel_floats;
+    for (Index c = 0; c < layout.inputs; ++c)
+      row_offsets.push_back(offset + c * element_floats(algebra));
+  }
+  row_offsets.resize(row_offsets.size() + kTileRows);  // for the last tile to overhang
+  std::vector<Term> terms;
+  for (Index i = 0; i < chunk_items * pixels; ++i) {
+    const Index origin = padded.origin(padded.target_at(i % pixels)).pixel;
+    terms.push_back({i / pixels * item_floats + origin * pixel_floats, i});
+  }
+
+  float* const partials = recorder.scratch(layout.count());
+  recorder.add(WeightGradientJob{product, strips, padded,
+                                 panels_for(algebra, chunk_items * pixels, shape.outputs),
+                                 chunk_items, shares, recorder.constant(row_offsets),
+                                 recorder.constant(terms), layout, partials},
+               {kernels().weight_gradient, shape.groups * parts * shares,
+                work_of(shape, algebra) + 1, variant_of(algebra, strips)},
+               {});
+  return {layout, partials};
+}
+
+}  // namespace caffe::cpu

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "caffe/detail/backend.hpp"
+
+namespace caffe::cuda {
+
+inline constexpr const char* kEntryPoint = "wave";
+
+// One kernel launch. Its source holds the shapes as constants.
+struct Launch {
+  std::string source;
+  std::vector<Int64> arguments;
+  Index blocks = 0, shared_bytes = 0;
+};
+
+// The steps of a wave share a launch, each taking its own range of blocks. The whole program is
+// then a straight line of launches, which a GPU runs with the least delay.
+std::vector<Launch> generate_launches(const std::vector<Wave>& waves, const GpuProperties& gpu);
+
+}  // namespace caffe::cuda

@@ -1,0 +1,97 @@
+// The passes for nets of batch norms and shortcuts.
+#include <ranges>
+
+#include "caffe/ops/convolve.hpp"
+#include "caffe/ops/normalise.hpp"
+#include "graph/passes.hpp"
+
+namespace caffe {
+namespace {
+
+// Makes `first` do the work of `second` too, which reads its top.
+void merge(Node& first, Node& second) {
+  first.name += "+" + second.name;
+  first.top = second.top;
+  first.params.insert(first.params.end(), second.params.begin(), second.params.end());
+  second.runs_forward = second.runs_backward = false;
+}
+
+}  // namespace
+
+bool fuse_scales(Graph& graph) {
+  const std::vector<Node*> consumers = graph.consumers();
+  for (Node& node : graph.nodes) {
+    if (!node.as<Normalise>() || !graph.values[node.top[0]].hidden()) continue;
+    Node* const scale = consumers[node.top[0]];
+    if (!scale || !scale->op->operator_traits().scales_channels) continue;
+    if (node.runs_backward && !scale->propagates[0]) continue;
+    node.runs_backward = scale->runs_backward;
+    merge(node, *scale);
+  }
+  return graph.drop_idle_nodes();
+}
+
+bool fold_normalisation(Graph& graph) {
+  const std::vector<Node*> consumers = graph.consumers();
+  for (Node& node : graph.nodes) {
+    const Convolve* const convolution = plain_convolution(&node);
+    if (!convolution || !graph.values[node.top[0]].hidden()) continue;
+    Node* const next = consumers[node.top[0]];
+    const Normalise* const normalise = next ? next->as<Normalise>() : nullptr;
+    if (!normalise || !normalise->settings.uses_stored || node.runs_backward || next->runs_backward)
+      continue;
+    node.op = normalise->after(*convolution, int(node.params.size()));
+    merge(node, *next);
+  }
+  return graph.drop_idle_nodes();
+}
+
+bool fuse_sums(Graph& graph) {
+  std::vector<Node*> producers(graph.values.size());
+  std::vector<std::pair<Value*, const Value*>> gradients;
+  for (Node& sum : graph.nodes) {
+    for (const int top : sum.top) producers[top] = &sum;
+    if (!sum.op->operator_traits().adds_bottoms || sum.bottom.size() != 2) continue;
+    const int later = producers[sum.bottom[1]] > producers[sum.bottom[0]];
+    Node& producer = *producers[sum.bottom[later]];
+    Value& addend = graph.values[sum.bottom[!later]];
+    if (!producer.absorbs() || producer.addend >= 0 || !addend.hidden() ||
+        !graph.values[sum.bottom[later]].hidden() ||
+        producer.runs_backward != sum.propagates[later])
+      continue;
+    producer.addend = sum.bottom[!later];
+    if (sum.propagates[!later]) gradients.emplace_back(&addend, &graph.values[sum.top[0]]);
+    producers[sum.top[0]] = &producer;
+    merge(producer, sum);
+  }
+  // Last first, since one sum may be the addend of another.
+  for (const auto& [addend, total] : std::views::reverse(gradients)) addend->diff = total->diff;
+  return graph.drop_idle_nodes();
+}
+
+bool fuse_gradient_sums(Graph& graph) {
+  bool changed = false;
+  std::vector<Node*> consumers = graph.consumers();
+  for (Node& node : graph.nodes) {
+    if (node.addend >= 0) consumers[node.addend] = &node;
+  }
+  for (Node& split : graph.nodes) {
+    if (!split.op->operator_traits().copies_data || split.top.size() != 2) continue;
+    Node *const first = consumers[split.top[0]], *const second = consumers[split.top[1]];
+    if (!first || !second || !split.propagates[0]) continue;
+    // The reader that comes first is the last to run backward.
+    const int own = second < first || (second == first && first->addend == split.top[0]);
+    Node& reader = *consumers[split.top[own]];
+    if (!reader.absorbs() || reader.bottom != std::vector{split.top[own]} ||
+        !reader.propagates[0] || !graph.values[split.top[own]].hidden())
+      continue;
+    reader.bottom[0] = split.bottom[0];
+    reader.gradient_addend = split.top[!own];
+    split.top = {split.top[!own]};
+    split.runs_backward = false;
+    changed = true;
+  }
+  return changed;
+}
+
+}  // namespace caffe

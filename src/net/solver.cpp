@@ -1,0 +1,300 @@
+#include "caffe/layer.hpp"
+
+namespace caffe {
+
+// What the steps of one iteration share.
+struct Clock {
+  int iteration;  // within the run
+  float rate, gradient_scale;
+};
+
+// The host sends a run's rates at once, so that the device need not wait for it in between.
+struct StartIteration {
+  CAFFE_KERNEL;
+  float* schedule;  // the next iteration, their number, then the rate of each
+  float gradient_scale;
+  Clock* clock;
+  float* results;  // how many iterations have updated the weights, then the loss of each
+
+  CAFFE_INLINE void operator()(Index) const {
+    const int iteration = int(schedule[0]);
+    schedule[0] = float(iteration + 1 < int(schedule[1]) ? iteration + 1 : 0);
+    *clock = {iteration, schedule[2 + iteration], gradient_scale};
+    results[1 + iteration] = 0;
+    if (iteration == 0) results[0] = 0;
+  }
+};
+
+struct CountUpdate {
+  CAFFE_KERNEL;
+  const UInt64* fault;
+  float* results;
+  CAFFE_INLINE void operator()(Index) const { results[0] += *fault ? 0 : 1; }
+};
+
+struct AddLoss {
+  CAFFE_KERNEL;
+  const Clock* clock;
+  float* results;
+  float weight;
+  FaultReporter fault;
+
+  CAFFE_INLINE void operator()(Index, float total) const {
+    const float loss = results[1 + clock->iteration] += weight * total;
+    if (loss * 0 != 0 && !*fault.word) fault.report(loss);
+  }
+};
+
+struct Square {
+  CAFFE_KERNEL;
+  const float* values;
+  CAFFE_INLINE float operator()(Index i) const { return values[i] * values[i]; }
+};
+
+struct ClipGradients {
+  CAFFE_KERNEL;
+  float threshold;
+  Clock* clock;
+  CAFFE_INLINE void operator()(Index, float squares) const {
+    if (sqrtf(squares) > threshold) clock->gradient_scale *= threshold / sqrtf(squares);
+  }
+};
+
+struct Decay {
+  float l1, l2;
+
+  template <int L>
+  CAFFE_INLINE Pack<L> of(Pack<L> weights) const {
+    if (l1 == 0) return weights * l2;
+    const Pack<L> zero{}, size = Pack<L>::all(l1);
+    return where_negative(zero - weights, size, zero) - where_negative(weights + 0.f, size, zero);
+  }
+};
+
+struct Rule {
+  enum Kind { kSgd, kNesterov, kAdaGrad, kRmsProp, kAdaDelta, kAdam };
+  Kind kind;
+  float momentum, second_decay, delta;  // second_decay is momentum2 or rms_decay
+
+  CAFFE_INLINE bool keeps_two() const { return kind == kAdaDelta || kind == kAdam; }
+
+  // Updates the history, and returns the step to subtract. Adam's rate has its correction in it.
+  template <int L>
+  CAFFE_INLINE Pack<L> step(Pack<L> gradient, float rate, Pack<L>& first, Pack<L>& second) const {
+    const auto decayed = [](Pack<L> mean, Pack<L> value, float keep) {
+      return mean * keep + value * (1 - keep);
+    };
+    const Pack<L> square = gradient * gradient, old = first;
+    switch (kind) {
+      case kSgd:
+        return first = old * momentum + gradient * rate;
+      case kNesterov:
+        first = old * momentum + gradient * rate;
+        return first * (1 + momentum) - old * momentum;
+      case kAdaGrad:
+      case kRmsProp:
+        first = kind == kAdaGrad ? old + square : decayed(old, square, second_decay);
+        return gradient / (square_root(first) + delta) * rate;
+      case kAdaDelta:
+        first = decayed(old, square, momentum);
+        gradient = gradient * square_root((second + delta) / (first + delta));
+        second = decayed(second, gradient * gradient, momentum);
+        return gradient * rate;
+      default:
+        first = decayed(old, gradient, momentum);
+        second = decayed(second, square, second_decay);
+        return first / (square_root(second) + delta) * rate;
+    }
+  }
+};
+
+// Leaves the step that it subtracted in the diff, as Caffe does. Sees a blob as rows of channels.
+struct Update {
+  CAFFE_KERNEL;
+  const Clock* clock;
+  const UInt64* fault;
+  Rule rule;
+  float lr_mult;
+  Decay decay;
+  Tensor<float> weights, diff, first, second;
+
+  template <int L>
+  CAFFE_INLINE void at(Index row, Index, Index, Index i) const {
+    const Pack<L> old = weights.load<L>(row, 0, i);
+    const Pack<L> gradient = diff.load<L>(row, 0, i) * clock->gradient_scale + decay.of(old);
+    Pack<L> a = first.load<L>(row, 0, i),
+            b = rule.keeps_two() ? second.load<L>(row, 0, i) : Pack<L>{};
+    const Pack<L> step = rule.step(gradient, clock->rate * lr_mult, a, b);
+    if (*fault) return;  // learn nothing from bad data
+    first.store(row, 0, i, a);
+    if (rule.keeps_two()) second.store(row, 0, i, b);
+    diff.store(row, 0, i, step);
+    weights.store(row, 0, i, old - step);
+  }
+};
+
+}  // namespace caffe
+
+#ifndef CAFFE_DEVICE_CODE
+
+#include <algorithm>
+#include <utility>
+
+#include "net/solver.hpp"
+
+namespace caffe {
+namespace {
+
+// Rows are the units that CPU threads share out, so they should be neither tiny nor few.
+Index row_length(const Shape& shape) {
+  return greater(shape.count(1) >= 256 ? shape.count(1) : shape.count(), 1);
+}
+
+Rule rule_of(const Params& params) {
+  constexpr std::string_view kTypes[] = {"SGD",     "Nesterov", "AdaGrad",
+                                         "RMSProp", "AdaDelta", "Adam"};
+  const auto kind = Rule::Kind(std::ranges::find(kTypes, params.string("type")) - kTypes);
+  return {kind, params.real("momentum"),
+          params.real(kind == Rule::kRmsProp ? "rms_decay" : "momentum2"), params.real("delta")};
+}
+
+}  // namespace
+
+Solver::Solver(std::shared_ptr<Net> net, Params params)
+    : net_(std::move(net)),
+      params_(std::move(params)),
+      schedule_(make_buffer(2 + kMostIterationsPerRun)),
+      results_(make_buffer(1 + kMostIterationsPerRun)) {
+  for (int block = 0; block <= rule_of(params_).keeps_two(); ++block) {
+    for (const Learnable& learnable : net_->learnables()) {
+      history_.push_back(std::make_shared<Blob>(learnable.blob->shape()));
+    }
+  }
+}
+
+Routine Solver::routine() {
+  return {text("iteration of ", this),
+          true,
+          true,
+          params_.integer("iter_size"),
+          [this](const Plan& plan, Recorder& recorder) { record_iteration(plan, recorder); },
+          true};
+}
+
+void Solver::schedule(std::span<const float> rates) {
+  require(std::ssize(rates) <= kMostIterationsPerRun, "too many iterations for one run");
+  if (std::ranges::equal(std::exchange(finished_rates_, {}), rates)) return;
+  float* const schedule = schedule_->overwrite();
+  schedule[0] = 0;
+  schedule[1] = float(rates.size());
+  std::ranges::copy(rates, schedule + 2);
+}
+
+std::vector<float> Solver::run(std::span<const float> rates) {
+  schedule(rates);
+  Index launched = 0;
+  std::exception_ptr failure;
+  try {
+    net_->executor().launch(routine(), std::ssize(rates), launched);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  // After a fault the device goes on, but updates nothing.
+  const Index updated = launched ? Index(*results_->read()) : 0;
+  iteration += updated;
+  if (updated < launched) {
+    net_->rewind((launched - updated) * params_.integer("iter_size"));
+    net_->faults().raise_if_reported();
+  }
+  if (failure) std::rethrow_exception(failure);
+  finished_rates_.assign(rates.begin(), rates.end());
+  return {results_->read() + 1, results_->read() + 1 + updated};
+}
+
+void Solver::apply_update(float rate) {
+  schedule({&rate, 1});
+  const auto record = [this](const Plan&, Recorder& recorder) {
+    record_update(recorder, record_start(recorder));
+  };
+  net_->executor().run({text("update of ", this), false, false, 1, record});
+  ++iteration;
+}
+
+std::vector<WaveTime> Solver::profile() {
+  schedule(std::vector<float>(kMostIterationsPerRun));
+  return net_->executor().profile(routine());
+}
+
+Clock* Solver::record_start(Recorder& recorder) const {
+  Clock* const clock = recorder.scratch<Clock>(1);
+  recorder.begin("solver");
+  recorder.map(1, StartIteration{recorder.use(schedule_), 1.f / float(params_.integer("iter_size")),
+                                 clock, recorder.use(results_)});
+  return clock;
+}
+
+void Solver::record_iteration(const Plan& plan, Recorder& recorder) const {
+  const Index passes = params_.integer("iter_size");
+  Clock* const clock = record_start(recorder);
+  UInt64* const fault = recorder.use<UInt64>(net_->faults().word());
+  recorder.start_fresh_gradients();
+  for (Index pass = 0; pass < passes; ++pass) {
+    plan.record_forward(recorder);
+    recorder.begin("solver");
+    for (const Value& value : plan.graph().values) {
+      if (value.loss_weight == 0) continue;
+      recorder.sum(value.shape.count(), Load{recorder.use(value.data)},
+                   AddLoss{clock,
+                           recorder.use(results_),
+                           value.loss_weight / float(passes),
+                           {fault, FaultReporter::kDiverged}});
+    }
+    plan.record_backward(recorder);
+  }
+  record_update(recorder, clock);
+  recorder.map(1, CountUpdate{fault, recorder.use(results_)});
+}
+
+void Solver::record_clipping(Recorder& recorder, Clock* clock) const {
+  const Index count = std::ssize(net_->learnables());
+  float* const squares = recorder.scratch(count);
+  for (Index i = 0; i < count; ++i) {
+    const Blob& blob = *net_->learnables()[i].blob;
+    recorder.sum(blob.count(), Square{recorder.use(blob.diff())}, StoreScaled{squares + i});
+  }
+  recorder.sum(count, Load{squares}, ClipGradients{params_.real("clip_gradients"), clock});
+}
+
+void Solver::record_update(Recorder& recorder, Clock* clock) const {
+  recorder.begin("update");
+  // A parameter that no layer gave a gradient to still decays.
+  for (const Learnable& learnable : net_->learnables()) {
+    recorder.started(recorder.use(learnable.blob->diff()), learnable.blob->count());
+  }
+  if (params_.real("clip_gradients") >= 0) record_clipping(recorder, clock);
+
+  const Rule rule = rule_of(params_);
+  const bool l1 = params_.string("regularization_type") == "L1";
+  const UInt64* const fault = recorder.use<UInt64>(net_->faults().word());
+  const size_t count = net_->learnables().size();
+  for (size_t i = 0; i < count; ++i) {
+    const auto& [blob, lr_mult, decay_mult] = net_->learnables()[i];
+    if (lr_mult == 0) {
+      recorder.fill(blob->count(), recorder.use(blob->diff()), 0);
+      continue;
+    }
+    const float decay = params_.real("weight_decay") * decay_mult;
+    const Index length = row_length(blob->shape());
+    const auto rows = [&](const BufferPtr& buffer) {
+      return Tensor<float>{recorder.use(buffer), length, length, 1, length};
+    };
+    recorder.map_channels({blob->count() / length, 1, 1, length}, rows(blob->data()),
+                          Update{clock, fault, rule, lr_mult, Decay{l1 ? decay : 0, l1 ? 0 : decay},
+                                 rows(blob->data()), rows(blob->diff()), rows(history_[i]->data()),
+                                 rows(rule.keeps_two() ? history_[count + i]->data() : nullptr)});
+  }
+}
+
+}  // namespace caffe
+
+#endif

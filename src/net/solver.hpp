@@ -1,0 +1,52 @@
+#pragma once
+
+#include <span>
+
+#include "net/net.hpp"
+
+namespace caffe {
+
+struct Clock;
+
+// The part of a solver that runs every iteration. Python owns the schedule: rates, tests, logs
+// and snapshots.
+class Solver {
+ public:
+  static constexpr Index kMostIterationsPerRun = 1024;
+
+  // `params` is a SolverParameter.
+  Solver(std::shared_ptr<Net> net, Params params);
+
+  // Runs one iteration for each rate, and returns the loss of each. If it throws, `iteration` and
+  // the layers' places in their data are those of the iteration that failed.
+  std::vector<float> run(std::span<const float> rates);
+
+  // Updates from the gradients that the parameters hold, and counts an iteration.
+  void apply_update(float rate);
+
+  // Times each wave of an iteration, and ruins the weights.
+  std::vector<WaveTime> profile();
+
+  const std::shared_ptr<Net>& net() const { return net_; }
+  // One blob for each learnable, then a second such block for rules that keep two.
+  const Blobs& history() const { return history_; }
+
+  Index iteration = 0;
+
+ private:
+  Routine routine();
+  void schedule(std::span<const float> rates);
+  Clock* record_start(Recorder& recorder) const;
+  void record_iteration(const Plan& plan, Recorder& recorder) const;
+  void record_clipping(Recorder& recorder, Clock* clock) const;
+  void record_update(Recorder& recorder, Clock* clock) const;
+
+  std::shared_ptr<Net> net_;
+  Params params_;
+  Blobs history_;
+  BufferPtr schedule_, results_;
+  // A finished schedule rewinds itself, so the next run at the same rates needs no upload.
+  std::vector<float> finished_rates_;
+};
+
+}  // namespace caffe
