@@ -9,7 +9,7 @@ from support import ROOT, emulated, run_python, write
 pytestmark = pytest.mark.skipif("EMULATE_GPU" in os.environ, reason="this is the emulated run")
 
 SAMPLES = [
-    ("H100", "kernel_choice", "gpu-tf32 and (largest or indices) or gpu and crews and 1-8"),
+    ("H100", "kernel_choice", "gpu-tf32 and (largest or indices) or gpu and workgroups and 1-8"),
     ("H100", "recovery", "gpu and divergence and 1-False"),
     ("T4", "products", "gpu-fp32 and on and random_shape and (Convolution-3 or Convolution-9)"),
 ]
@@ -72,8 +72,8 @@ context, memory, module, function, graph, node = kept
 cuda.cuDevicePrimaryCtxRetain(c.byref(context), 0), cuda.cuCtxSetCurrent(context)
 cuda.cuMemAlloc_v2(c.byref(memory), 4)
 print(c.c_float.from_address(memory.value).value)
-cuda.cuModuleLoadData(c.byref(module), emulator.Compiler(90)._cached("void wave() {}"))
-cuda.cuModuleGetFunction(c.byref(function), module, b"wave"), cuda.cuGraphCreate(c.byref(graph), 0)
+cuda.cuModuleLoadData(c.byref(module), emulator.Compiler(90)._cached("void stage() {}"))
+cuda.cuModuleGetFunction(c.byref(function), module, b"stage"), cuda.cuGraphCreate(c.byref(graph), 0)
 import struct
 launch = struct.pack("P7I4P", function.value, 1, 1, 1, 256, 1, 1, 50 << 10, 0, 0, 0, 0)
 for asked in (228 << 10, 49 << 10, 50 << 10):

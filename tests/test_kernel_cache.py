@@ -17,7 +17,7 @@ nvrtc = pytest.importorskip("caffe.nvrtc")
 
 def test_a_damaged_entry_is_rebuilt(monkeypatch):
     monkeypatch.setenv("CAFFE_KERNEL_DIR", "kernels")
-    compiler, source = nvrtc.Compiler(80), 'extern "C" __global__ void wave(float* p) { *p = 1; }'
+    compiler, source = nvrtc.Compiler(80), 'extern "C" __global__ void stage(float* p) { *p = 1; }'
     (image,) = compiler([source])
     (entry,) = Path("kernels").iterdir()
     whole = entry.read_bytes()
@@ -45,10 +45,10 @@ def test_the_least_recently_used_kernels_go_and_nothing_else(monkeypatch):
 @pytest.mark.skipif("EMULATE_GPU" in os.environ, reason="the emulator has its own compiler")
 def test_a_card_that_nvrtc_does_not_know_gets_ptx(monkeypatch):
     monkeypatch.setenv("CAFFE_KERNEL_DIR", "kernels")
-    source = 'extern "C" __global__ void wave() {}'
+    source = 'extern "C" __global__ void stage() {}'
     assert nvrtc.Compiler(90)([source])[0].startswith(b"\x7fELF")
     assert b".target sm_90" in nvrtc.Compiler(97)([source])[0]
-    assert b".entry wave" in nvrtc.Compiler(990)([source])[0]
+    assert b".entry stage" in nvrtc.Compiler(990)([source])[0]
 
 
 @pytest.mark.skipif(not device.has_gpu(), reason="needs a GPU")

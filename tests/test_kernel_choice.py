@@ -36,13 +36,13 @@ NARROW = ("QuaternionConvolution", (100, 64, 14, 14)), {"num_output": 16, "kerne
 
 
 @pytest.mark.parametrize(("card", "layer", "settings", "expected"), [
-    ("H100", *WIDE, ["StagedJob<StagedCorrelation>, TF32, 128x128", "StagedJob<StagedWeightGradient>, TF32, 128x128"]),
+    ("H100", *WIDE, ["PipelinedJob<PipelinedCorrelation>, TF32, 128x128", "PipelinedJob<PipelinedWeightGradient>, TF32, 128x128"]),
     ("H100", *NARROW, ["TensorCoreJob<CorrelationProduct>, quaternion, TF32", "TensorCoreJob<WeightGradientProduct>, quaternion, TF32"]),
     ("T4", *WIDE, ["PlainJob<CorrelationProduct>, real, float32", "PlainJob<WeightGradientProduct>, real, float32"]),
     ("T4", *NARROW, ["PlainJob<CorrelationProduct>, quaternion, float32"]),
-    ("H100", ("AxialAttention", (64, 128, 28, 28)), {}, ["CrewMap<Attend>, 8 lanes, several turns, on chip"]),
-    ("H100", ("AxialAttention", (2, 16, 80, 2)), {}, ["CrewMap<AttendGradient>, 4 lanes, one turn, on chip"]),
-    ("L4", ("AxialAttention", (2, 16, 80, 2)), {}, ["CrewMap<AttendGradient>, 4 lanes, one turn, off chip"]),
+    ("H100", ("AxialAttention", (64, 128, 28, 28)), {}, ["WorkgroupMap<Attend>, 8 lanes, several turns, on chip"]),
+    ("H100", ("AxialAttention", (2, 16, 80, 2)), {}, ["WorkgroupMap<AttendGradient>, 4 lanes, one turn, on chip"]),
+    ("L4", ("AxialAttention", (2, 16, 80, 2)), {}, ["WorkgroupMap<AttendGradient>, 4 lanes, one turn, off chip"]),
     ("H100", ("TanH", (1 << 14, 1 << 14)), {}, ["Map<ApplyFunction<TanH> >, 64-bit indices"]),
 ])  # fmt: skip
 def test_a_card_gets_its_kernels(card, layer, settings, expected):
@@ -53,7 +53,7 @@ def test_a_card_gets_its_kernels(card, layer, settings, expected):
 @pytest.mark.parametrize(("card", "blocks"), [("A100", 1), ("L4", 1), ("H100", 2), ("B200", 2)])
 def test_registers_are_limited_only_for_blocks_that_shared_memory_has_room_for(card, blocks):
     kernels_for(recording(card, sources := []), *WIDE[0], **WIDE[1])
-    squares = [source for source in sources if "StagedTile{128, 128}" in source]
+    squares = [source for source in sources if "PipelinedTile{128, 128}" in source]
     assert {re.search(r"launch_bounds__\(256, (\d)", s)[1] for s in squares} == {str(blocks)}
 
 
@@ -116,8 +116,8 @@ def test_flatten_is_skipped_unless_the_plan_is_off(monkeypatch):
 def test_the_largest_tile(tolerance, rng):
     with shrunk_gpu():
         net = check_convolution("Convolution", rng, tolerance, 2, 100, 124, [19, 17], [2, 1], pad=[1, 0])  # fmt: skip
-    staged = r"StagedCorrelation>, \w+, 128x128", r"StagedWeightGradient>, \w+, 128x128"
-    assert_ran(net, cpu=["CorrelationJob, real"], gpu=staged, turing=["PlainJob.*real"])
+    pipelined = r"PipelinedCorrelation>, \w+, 128x128", r"PipelinedWeightGradient>, \w+, 128x128"
+    assert_ran(net, cpu=["CorrelationJob, real"], gpu=pipelined, turing=["PlainJob.*real"])
 
 
 @pytest.mark.parametrize("kind", ["Convolution", "QuaternionConvolution"])
@@ -128,7 +128,7 @@ def test_wide_indices(kind, tolerance, rng):
 
 
 @pytest.mark.parametrize(("items", "lanes"), [(1, 8), (5, 32)])
-def test_attention_with_wide_crews_and_several_turns(items, lanes, device, rng):
+def test_attention_with_wide_workgroups_and_several_turns(items, lanes, device, rng):
     shape = (items, 6, 5, 7)
     made = []
     for backend in (shrunk_gpu(), using(_core.plain_backend())):

@@ -269,8 +269,8 @@ def test_the_plan_fuses(device):
     spec.gate = L.FQReLU(spec.pool)
     spec.fc = L.QFC(L.Flatten(spec.gate), num_output=1)
     spec.loss = L.EuclideanLoss(spec.fc, spec.target)
-    waves = solver_from(spec, 'base_lr: 0.1 lr_policy: "fixed"')._core.profile()
-    steps = {step for names, _ in waves for step in names.split(", ")}
+    stages = solver_from(spec, 'base_lr: 0.1 lr_policy: "fixed"')._core.profile()
+    steps = {step for names, _ in stages for step in names.split(", ")}
     assert {"conv box filter", "conv+pool+gate"} <= steps
     assert not any(step.startswith(("ToQuaternion", "Flatten")) for step in steps)
 

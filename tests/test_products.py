@@ -118,8 +118,8 @@ def test_wide_convolution(kind, items, channels, outputs, size, kernel, settings
         net = check_convolution(
             kind, rng, tolerance, items, channels, outputs, size, kernel, **settings
         )
-    staged = ["StagedJob" if channels < 1000 else "FoldRows"]
-    assert_ran(net, cpu=["CorrelationJob"], gpu=staged, turing=["PlainJob"])
+    pipelined = ["PipelinedJob" if channels < 1000 else "FoldRows"]
+    assert_ran(net, cpu=["CorrelationJob"], gpu=pipelined, turing=["PlainJob"])
 
 
 @pytest.mark.parametrize("seed", range(24))

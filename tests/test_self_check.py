@@ -42,7 +42,7 @@ def test_every_functor_is_checked_by_a_family_that_it_sets_off():
 
 @pytest.mark.parametrize(("card", "family", "expected"), [
     ("H100", "products in TF32", ["Correlation.*quaternion, TF32", "Correlation.*real, TF32", "Gradient.*quaternion, TF32", "Gradient.*real, TF32", "in 1 slices", "in 8 slices"]),
-    ("L4", "large products", ["StagedCorrelation>, float32, 128x128", "StagedCorrelation>, float32, 128x64", "StagedWeightGradient>, float32, 128x128"]),
+    ("L4", "large products", ["PipelinedCorrelation>, float32, 128x128", "PipelinedCorrelation>, float32, 128x64", "PipelinedWeightGradient>, float32, 128x128"]),
     ("T4", "products", ["PlainJob<Correlation.*quaternion", "PlainJob<Correlation.*real", "PlainJob<WeightGradient.*quaternion", "PlainJob<WeightGradient.*real"]),
     ("H100", "attention", ["AttendGradient>, 8 lanes, several turns, on chip"]),
     ("H100", "attention on long rows", ["AttendGradient>, 4 lanes, one turn, off chip"]),

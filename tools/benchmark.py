@@ -45,7 +45,7 @@ def main() -> None:
         "--bvlc", metavar="BIN", help="the folder of BVLC Caffe's programs, for stock"
     )
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
-    parser.add_argument("--waves", action="store_true", help="also time each wave of the plan")
+    parser.add_argument("--stages", action="store_true", help="also time each stage of the plan")
     options = parser.parse_args()
     options.folder = Path.cwd()
     if not options.cpu and device.has_gpu():

@@ -22,7 +22,7 @@ from cards import CARDS
 
 # These get every family, and the rest only the kernels that depend on the card.
 THOROUGH = ("T4", "H100")
-MAY_NOT_SPILL = re.compile(r"caffe::cuda::(multiply|map_crews)\w*<.*\n *[\w:<>]+")
+MAY_NOT_SPILL = re.compile(r"caffe::cuda::(multiply|map_workgroups)\w*<.*\n *[\w:<>]+")
 
 
 class StrictCompiler(Compiler):

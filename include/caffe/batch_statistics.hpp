@@ -72,13 +72,13 @@ struct FinishStatistics {
   float* table;
 
   CAFFE_INLINE void operator()(Index, Index c, Array<float, 2> sums) const {
-    const float offset = sums[0] / count, squares = greater(sums[1] - offset * sums[0], 0.f);
+    const float offset = sums[0] / count, squares = max(sums[1] - offset * sums[0], 0.f);
     const float mean = offset + (pivots.data ? pivots.data[pivots.offset(0, 0, c)] : 0);
     blobs.fill(table, channels, c, mean, squares / count + eps);
     const Index i = blobs.element(c);
     if (i < 0) return;
     running.mean[i] = decay * running.mean[i] + mean;
-    running.variance[i] = decay * running.variance[i] + squares / greater(count - 1, 1.f);
+    running.variance[i] = decay * running.variance[i] + squares / max(count - 1, 1.f);
     if (i == 0) *running.weight = decay * *running.weight + 1;
   }
 };
@@ -160,14 +160,14 @@ class BatchStatistics {
     float* const result = recorder.scratch(kGradientCoefficients * settings_.channels);
     sum_channels(
         recorder, items, {settings_.channels, pixels}, 1, term,
-        FinishStatisticsGradient{settings_.uses_stored ? 0 : 1 / float(greater(count, 1)), blobs(),
+        FinishStatisticsGradient{settings_.uses_stored ? 0 : 1 / float(max(count, 1)), blobs(),
                                  table(), gradient(scale_), gradient(shift_), result});
     return {result, settings_.channels};
   }
 
   // The whole backward pass. Nothing is written to an output without a tensor.
   void backward(Recorder& recorder, Index items, Index pixels, Input x, Input gradient,
-                Output to) const;
+                Epilogue to) const;
 
  private:
   BatchNormBlobs blobs() const {

@@ -27,7 +27,7 @@ struct Affine {
   CAFFE_KERNEL;
   Input from;
   const float *centre, *scale, *shift;
-  Output to;
+  Epilogue to;
 
   template <int L>
   CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
@@ -83,7 +83,7 @@ struct SumPixelStrips {
   CAFFE_INLINE void at(Index part, Index sum, Index strip, Index c) const {
     Array<Pack<L>, N> totals{};
     const Index first = (part * strips + strip) * strip_length;
-    const Index length = lesser(strip_length, count - first);
+    const Index length = min(strip_length, count - first);
     Index item = quotient(first, pixels), pixel = first - item * pixels;
     CAFFE_UNROLL_ON_GPU(4)
     for (Index i = 0; i < length; ++i) {
@@ -168,17 +168,15 @@ void sum_channels(Recorder& recorder, Index items, Port::Geometry geometry, Inde
   const bool on_gpu = recorder.backend()->is_gpu();
   // A CPU goes across all channels after each short strip, and so reads memory nearly in order.
   const Index length =
-      on_gpu ? greater(greater(count * sums * quads / kGpuThreads, count / kMostGpuParts), 8)
-             : kCpuStrip;
-  const Index strips = on_gpu ? 1 : greater(count / (length * kCpuParts), 4);
+      on_gpu ? max(max(count * sums * quads / kGpuThreads, count / kMostGpuParts), 8) : kCpuStrip;
+  const Index strips = on_gpu ? 1 : max(count / (length * kCpuParts), 4);
   const Index parts = ceil_div(count, length * strips), row = sums * N * channels;
   const Tensor<float> partials{recorder.scratch(parts * row), channels, row, 1, channels};
   recorder.map_channels({parts, sums, strips, channels}, partials,
                         SumPixelStrips<Term, N>{count, pixels, strips, length, term, partials},
                         length);
   recorder.map(Extent{1, sums, quads},
-               SumChannelParts<Finish, N>{parts, partials.readonly(), finish}, greater(parts, 1),
-               64);
+               SumChannelParts<Finish, N>{parts, partials.readonly(), finish}, max(parts, 1), 64);
 }
 
 #endif

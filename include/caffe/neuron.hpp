@@ -52,7 +52,7 @@ struct TanH {
 };
 
 // log(1 + exp(x)), without overflow.
-CAFFE_INLINE float softplus(float x) { return greater(x, 0.f) + logf(1 + expf(-fabsf(x))); }
+CAFFE_INLINE float softplus(float x) { return max(x, 0.f) + logf(1 + expf(-fabsf(x))); }
 
 #ifndef CAFFE_DEVICE_CODE
 

@@ -36,12 +36,12 @@ struct Port {
   Geometry geometry() const { return {shape.size_or_one(1), shape.count(2)}; }
   Input read_data(Geometry geometry) const;
   Input read_diff(Geometry geometry) const;
-  Output write_data(Geometry geometry) const;
-  Output write_diff(Geometry geometry) const;
+  Epilogue write_data(Geometry geometry) const;
+  Epilogue write_diff(Geometry geometry) const;
   Input read_data() const { return read_data(geometry()); }
   Input read_diff() const { return read_diff(geometry()); }
-  Output write_data() const { return write_data(geometry()); }
-  Output write_diff() const { return write_diff(geometry()); }
+  Epilogue write_data() const { return write_data(geometry()); }
+  Epilogue write_diff() const { return write_diff(geometry()); }
 };
 
 struct Ports {

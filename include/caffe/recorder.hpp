@@ -80,7 +80,7 @@ class Recorder {
   template <class F>
   void map(Extent extent, const F& functor, Index row = 1, Index cycles = 1) {
     const Map<F> loop{extent, functor};
-    add(loop, {task<Map<F>>(), extent.count(), extent.count() * greater(row, cycles)},
+    add(loop, {task<Map<F>>(), extent.count(), extent.count() * max(row, cycles)},
         map_launch(extent.count(), row));
   }
 
@@ -98,14 +98,14 @@ class Recorder {
         channel_map_launch(sites, written.channel_stride == 1));
   }
 
-  // Calls functor(crew) for each of the crews that the backend has proposed.
+  // Calls functor(workgroup) for each of the workgroups that the backend has proposed.
   template <class F>
-  void map_crews(Crews crews, const F& functor, Index cycles) {
-    const bool on_chip = crews.gpu_bytes() <= backend_->on_chip_bytes();
+  void map_workgroups(Workgroups workgroups, const F& functor, Index cycles) {
+    const bool on_chip = workgroups.gpu_bytes() <= backend_->on_chip_bytes();
     float* const memory =
-        on_chip ? nullptr : scratch(crews.count * spaced(crews.slots) * crews.lanes);
-    add(CrewMap<F>{crews, memory, functor}, {task<CrewMap<F>>(), crews.count, cycles},
-        crew_launch(crews, on_chip));
+        on_chip ? nullptr : scratch(workgroups.count * spaced(workgroups.slots) * workgroups.lanes);
+    add(WorkgroupMap<F>{workgroups, memory, functor},
+        {task<WorkgroupMap<F>>(), workgroups.count, cycles}, workgroup_launch(workgroups, on_chip));
   }
 
   // Calls finish(0, term(0) + ... + term(count - 1)), adding in a fixed order.
@@ -147,7 +147,7 @@ class Recorder {
   void add_step(const void* functor, Index bytes, const std::type_info& type, CpuLaunch cpu,
                 GpuLaunch gpu, void (*visit)(FieldVisitor&, const void*));
   static GpuLaunch map_launch(Index calls, Index row);
-  static GpuLaunch crew_launch(Crews crews, bool on_chip);
+  static GpuLaunch workgroup_launch(Workgroups workgroups, bool on_chip);
   static GpuLaunch channel_map_launch(Sites sites, bool channels_first);
 
   BackendPtr backend_;

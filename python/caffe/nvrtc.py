@@ -74,7 +74,7 @@ class Compiler:
             return image
 
     def compile(self, source: str) -> bytes:
-        program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"wave.cu", 0, [], []))
+        program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"stage.cu", 0, [], []))
         try:
             options = [os.fsencode(o) for o in (*self._options, f"--include-path={INCLUDE_FOLDER}")]
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -26,7 +26,7 @@ Index capacity() {
       group.resize(group.rfind('/'));
       std::ifstream file(first_version ? "/sys/fs/cgroup/memory" + group + "/memory.limit_in_bytes"
                                        : "/sys/fs/cgroup" + group + "/memory.max");
-      if (Index limit; file >> limit) least = lesser(least, limit);
+      if (Index limit; file >> limit) least = min(least, limit);
     }
   }
   return least;

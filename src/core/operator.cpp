@@ -34,7 +34,7 @@ Input Port::read_diff(Geometry geometry) const {
   return view(diff, geometry, diff_channels_last).readonly();
 }
 
-Output Port::write_data(Geometry geometry) const {
+Epilogue Port::write_data(Geometry geometry) const {
   return {view(data, geometry, data_channels_last),
           rectifier,
           view(signs, geometry),
@@ -43,7 +43,7 @@ Output Port::write_data(Geometry geometry) const {
           view(data_addend, geometry)};
 }
 
-Output Port::write_diff(Geometry geometry) const {
+Epilogue Port::write_diff(Geometry geometry) const {
   const bool reads_data = gate.kind != Rectifier::kNone && !signs;
   return {view(diff, geometry, diff_channels_last),
           gate,

@@ -55,10 +55,10 @@ Kernel Step::kernel() const {
   return {name, described, sources};
 }
 
-std::vector<Kernel> kernels_of(const std::vector<Wave>& waves) {
+std::vector<Kernel> kernels_of(const std::vector<Stage>& stages) {
   std::vector<Kernel> kernels;
-  for (const Wave& wave : waves) {
-    for (const Step& step : wave) kernels.push_back(step.kernel());
+  for (const Stage& stage : stages) {
+    for (const Step& step : stage) kernels.push_back(step.kernel());
   }
   return kernels;
 }
@@ -197,17 +197,18 @@ void Recorder::add_step(const void* functor, Index bytes, const std::type_info& 
 }
 
 GpuLaunch Recorder::map_launch(Index calls, Index row) {
-  const Index team = lesser(Index(std::bit_ceil(UInt64(lesser(row, 32)))), 32);
+  const Index team = min(Index(std::bit_ceil(UInt64(min(row, 32)))), 32);
   return {text("map<", team, '>'), ceil_div(calls * team, kGpuBlockThreads)};
 }
 
-GpuLaunch Recorder::crew_launch(Crews crews, bool on_chip) {
-  return {.entry = text("map_crews<", crews.lanes, ", ", on_chip, '>'),
-          .blocks = crews.count,
-          .shared_bytes = on_chip ? crews.gpu_bytes() : 4 * kGpuBlockThreads,
+GpuLaunch Recorder::workgroup_launch(Workgroups workgroups, bool on_chip) {
+  return {.entry = text("map_workgroups<", workgroups.lanes, ", ", on_chip, '>'),
+          .blocks = workgroups.count,
+          .shared_bytes = on_chip ? workgroups.gpu_bytes() : 4 * kGpuBlockThreads,
           .registers = 128,
           .alone = true,
-          .variant = text(crews.lanes, " lanes, ", crews.turns > 1 ? "several turns" : "one turn",
+          .variant = text(workgroups.lanes, " lanes, ",
+                          workgroups.turns > 1 ? "several turns" : "one turn",
                           on_chip ? ", on chip" : ", off chip")};
 }
 

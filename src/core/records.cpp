@@ -9,7 +9,7 @@ void Records::make_resident() {
   const Index step = ceil_div(kBytesAtOnce, bytes_of(shape));
   for (Index first = 0; first < count; first += step) {
     Picks picks;
-    for (Index i = first; i < lesser(first + step, count); ++i) picks.emplace_back(i, 0);
+    for (Index i = first; i < min(first + step, count); ++i) picks.emplace_back(i, 0);
     read(picks, {}, pixels->write<std::byte>() + first * bytes_of(shape), labels->write() + first);
   }
   read = nullptr;  // lets the source close its files

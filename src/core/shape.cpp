@@ -6,7 +6,7 @@ namespace caffe {
 
 Index Shape::count(int first, int last) const {
   Index product = 1;
-  for (int a = first; a < lesser(last, axes()); ++a) product *= (*this)[a];
+  for (int a = first; a < min(last, axes()); ++a) product *= (*this)[a];
   return product;
 }
 
@@ -16,7 +16,7 @@ int Shape::axis(Index index) const {
 }
 
 Shape Shape::slice(int first, int last) const {
-  return Shape(begin() + lesser(first, axes()), begin() + lesser(last, axes()));
+  return Shape(begin() + min(first, axes()), begin() + min(last, axes()));
 }
 
 Shape Shape::followed_by(const Shape& rest) const {
@@ -31,7 +31,7 @@ void Shape::validate() const {
   for (const Index size : *this) {
     require(size >= 0, "shape ", *this, " has a negative size");
     require(size <= kMaxCount / product, "shape ", *this, " is over the limit of 2^38 elements");
-    product *= greater(size, 1);
+    product *= max(size, 1);
   }
 }
 

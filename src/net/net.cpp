@@ -15,7 +15,7 @@ Executor& Net::executor(int layers) {
   const auto unchanged = [&](const BlobPtr& blob, const Shape& shape) {
     return blob->shape() == shape;
   };
-  layers = lesser(layers, std::ssize(layers_));
+  layers = min(layers, std::ssize(layers_));
   if (layers > planned_layers_ || !std::ranges::equal(blobs_, planned_shapes_, unchanged))
     reshape(layers);
   return executor_;
@@ -124,7 +124,7 @@ void Net::rewind(Index passes) {
   for (const LayerPtr& layer : layers_) {
     if (!layer->cursor() || passes == 0) continue;
     Int64& own = layer->cursor()->write<Cursor>()->passes;
-    own = greater(own - passes, 0);
+    own = max(own - passes, 0);
   }
 }
 

@@ -147,7 +147,7 @@ namespace {
 
 // Rows are the units that CPU threads share out, so they should be neither tiny nor few.
 Index row_length(const Shape& shape) {
-  return greater(shape.count(1) >= 256 ? shape.count(1) : shape.count(), 1);
+  return max(shape.count(1) >= 256 ? shape.count(1) : shape.count(), 1);
 }
 
 Rule rule_of(const Params& params) {
@@ -220,7 +220,7 @@ void Solver::apply_update(float rate) {
   ++iteration;
 }
 
-std::vector<WaveTime> Solver::profile() {
+std::vector<StageTime> Solver::profile() {
   schedule(std::vector<float>(kMostIterationsPerRun));
   return net_->executor().profile(routine());
 }

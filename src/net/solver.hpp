@@ -24,8 +24,8 @@ class Solver {
   // Updates from the gradients that the parameters hold, and counts an iteration.
   void apply_update(float rate);
 
-  // Times each wave of an iteration, and ruins the weights.
-  std::vector<WaveTime> profile();
+  // Times each stage of an iteration, and ruins the weights.
+  std::vector<StageTime> profile();
 
   const std::shared_ptr<Net>& net() const { return net_; }
   // One blob for each learnable, then a second such block for rules that keep two.

@@ -72,8 +72,7 @@ struct FoldRows {
       if (kOutputs * (block + 1) > outputs)
         return each_pack<4>(L, [&]<int>(Index i) { at<4>(group, block, 0, k + i); });
     }
-    for (Index first = kOutputs * block; first < lesser(kOutputs * (block + 1), outputs);
-         first += L) {
+    for (Index first = kOutputs * block; first < min(kOutputs * (block + 1), outputs); first += L) {
       Array<Pack<L>, L> square{};
       for (Index part = 0; part < layout.parts; ++part) {
         CAFFE_UNROLL

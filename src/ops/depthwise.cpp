@@ -28,7 +28,7 @@ struct DepthwiseCorrelation {
   const Term* terms;
   Input source, weights;
   ChannelAffine affine;
-  Output target;
+  Epilogue target;
 
   template <int L>
   CAFFE_INLINE void at(Index item, Index row, Index column, Index c) const {
@@ -66,10 +66,10 @@ struct DepthwiseProducts {
     if (!window.connects(origin, shift, 0) || !window.connects(origin, shift, 1)) return Pack<L>{};
     const Index left = origin.at[2] + shift.at[2];
     const Index end =
-        lesser(columns.output,
-               quotient(greater(columns.input - left + columns.stride - 1, 0), columns.stride));
+        min(columns.output,
+            quotient(max(columns.input - left + columns.stride - 1, 0), columns.stride));
     Pack<L> even{}, odd{};
-    for (Index x = quotient(greater(-left, 0) + columns.stride - 1, columns.stride); x < end; ++x) {
+    for (Index x = quotient(max(-left, 0) + columns.stride - 1, columns.stride); x < end; ++x) {
       const Pack<L> sum =
           odd + input.load<L>(item, origin.pixel + shift.pixel + x * columns.stride, c) *
                     gradient.load<L>(item, row * columns.output + x, c);
@@ -101,7 +101,7 @@ void correlate_depthwise(Recorder& recorder, const Correlation& product) {
       DepthwiseTile& tile =
           tiles.emplace_back(DepthwiseTile{{}, c.first_term, c.first_term + c.terms});
       for (int i = 0; i < DepthwiseTile::kTargets; ++i) {
-        tile.targets[i] = tables.targets[c.first_target + lesser(first + i, c.targets - 1)];
+        tile.targets[i] = tables.targets[c.first_target + min(first + i, c.targets - 1)];
       }
     }
   }

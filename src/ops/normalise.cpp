@@ -23,7 +23,7 @@ struct RecallStatistics {
   float* table;
 
   CAFFE_INLINE void operator()(Index c) const {
-    const Index i = greater(blobs.element(c), 0);
+    const Index i = max(blobs.element(c), 0);
     const float scale = *running.weight == 0 ? 0 : 1 / *running.weight;
     blobs.fill(table, channels, c, scale * running.mean[i], scale * running.variance[i] + eps);
   }
@@ -33,7 +33,7 @@ struct NormaliseChannels {
   CAFFE_KERNEL;
   Input from;
   Table table;
-  Output to;
+  Epilogue to;
 
   template <int L>
   CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
@@ -57,7 +57,7 @@ struct NormaliseGradient {
   CAFFE_KERNEL;
   Input values, gradient;
   Table forward, backward;
-  Output to;
+  Epilogue to;
 
   template <int L>
   CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
@@ -143,7 +143,7 @@ void BatchStatistics::recall(Recorder& recorder) const {
 }
 
 void BatchStatistics::backward(Recorder& recorder, Index items, Index pixels, Input x,
-                               Input gradient, Output to) const {
+                               Input gradient, Epilogue to) const {
   const Table slopes =
       differentiate(recorder, items, pixels, GradientMoments{x, gradient, table()}, items * pixels);
   if (!to.tensor.data) return;
@@ -160,7 +160,7 @@ void Normalise::forward(Recorder& recorder, const Ports& ports) const {
   const Index items = bottom.shape.size_or_one(0);
   const BatchStatistics statistics = statistics_of(settings, ports, 0, ports.workspace);
   statistics.measure(recorder, items, bottom.geometry().pixels, bottom.read_data());
-  const Output y = ports.top[0].write_data();
+  const Epilogue y = ports.top[0].write_data();
   map_pixels(recorder, items, bottom.geometry(), y.tensor,
              NormaliseChannels{bottom.read_data(), statistics.table(), y});
 }
@@ -169,7 +169,7 @@ void Normalise::backward(Recorder& recorder, const Ports& ports) const {
   const Port& bottom = ports.bottom[0];
   statistics_of(settings, ports, 0, ports.workspace)
       .backward(recorder, bottom.shape.size_or_one(0), bottom.geometry().pixels, bottom.read_data(),
-                ports.top[0].read_diff(), bottom.wants_gradient ? bottom.write_diff() : Output{});
+                ports.top[0].read_diff(), bottom.wants_gradient ? bottom.write_diff() : Epilogue{});
 }
 
 OperatorPtr Normalise::after(const Convolve& convolution, int convolution_params) const {

@@ -11,8 +11,8 @@ struct AxisWeights {
 
   static CAFFE_INLINE AxisWeights of(const Axis& axis) {
     const Index last = axis.output - 1;
-    const Index span = lesser(axis.kernel, axis.input + 2 * axis.pad - last * axis.stride);
-    return {last, 1.f / float(axis.kernel), 1.f / float(greater(span, 1))};
+    const Index span = min(axis.kernel, axis.input + 2 * axis.pad - last * axis.stride);
+    return {last, 1.f / float(axis.kernel), 1.f / float(max(span, 1))};
   }
   CAFFE_INLINE float at(Index output) const { return output == last ? of_last : usual; }
 };
@@ -59,7 +59,7 @@ struct AveragePool {
   PoolWindow window;
   AxisWeights row_weights, column_weights;
   Input from;
-  Output to;
+  Epilogue to;
 
   template <int L>
   CAFFE_INLINE void at(Index n, Index y, Index x, Index c) const {
@@ -96,7 +96,7 @@ struct AveragePoolGradient {
   PoolWindow window;
   AxisWeights row_weights, column_weights;
   Input from;
-  Output to;
+  Epilogue to;
 
   template <int L>
   CAFFE_INLINE void at(Index n, Index y, Index x, Index c) const {
@@ -115,7 +115,7 @@ struct MaxPool {
   PoolWindow window;
   bool by_norm;
   Input from;
-  Output to;
+  Epilogue to;
   Tensor<float> winners;
 
   template <int L>
@@ -142,7 +142,7 @@ struct StochasticPool {
   PoolWindow window;
   const Cursor* cursor;
   Input from;
-  Output to;
+  Epilogue to;
   Tensor<float> winners;
 
   template <int L>
@@ -175,7 +175,7 @@ struct MaxPoolGradient {
   CAFFE_KERNEL;
   PoolWindow window;
   Input from, winners;
-  Output to;
+  Epilogue to;
 
   template <int L>
   CAFFE_INLINE void at(Index n, Index y, Index x, Index c) const {
@@ -260,7 +260,7 @@ OperatorTraits Pool::operator_traits() const {
 
 void Pool::forward(Recorder& recorder, const Ports& ports) const {
   const Input from = ports.bottom[0].read_data();
-  const Output to = ports.top[0].write_data();
+  const Epilogue to = ports.top[0].write_data();
   const Sites sites = ports.top[0].sites();
   if (method == Method::kAverage) {
     record_average(recorder, sites,
@@ -280,7 +280,7 @@ void Pool::forward(Recorder& recorder, const Ports& ports) const {
 void Pool::backward(Recorder& recorder, const Ports& ports) const {
   if (!ports.bottom[0].wants_gradient) return;
   const Input from = ports.top[0].read_diff();
-  const Output to = ports.bottom[0].write_diff();
+  const Epilogue to = ports.bottom[0].write_diff();
   const Sites sites = ports.bottom[0].sites();
   if (method == Method::kAverage) {
     recorder.map_channels(

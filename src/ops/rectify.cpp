@@ -6,7 +6,7 @@ namespace caffe {
 namespace {
 
 // The output's own rectifier or gate does the work.
-void transfer(Recorder& recorder, const Port& port, Input from, Output to) {
+void transfer(Recorder& recorder, const Port& port, Input from, Epilogue to) {
   map_pixels(recorder, port.shape.size_or_one(0), port.geometry(), to.tensor,
              Affine{from, nullptr, nullptr, nullptr, to});
 }

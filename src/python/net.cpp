@@ -4,7 +4,7 @@
 namespace caffe {
 namespace {
 
-std::vector<std::pair<std::string, double>> pairs(const std::vector<WaveTime>& times) {
+std::vector<std::pair<std::string, double>> pairs(const std::vector<StageTime>& times) {
   std::vector<std::pair<std::string, double>> result;
   for (const auto& [steps, seconds] : times) result.emplace_back(steps, seconds);
   return result;

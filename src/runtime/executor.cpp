@@ -48,7 +48,7 @@ Journal::Sources Executor::sources() const {
 
 Index Executor::prepare_layers(Index least) {
   Index ready = Shape::kMaxCount;
-  for (const LayerPtr& layer : layers_) ready = lesser(ready, layer->prepare(least));
+  for (const LayerPtr& layer : layers_) ready = min(ready, layer->prepare(least));
   return ready;
 }
 
@@ -59,7 +59,7 @@ void Executor::launch(const Routine& routine, Index times, Index& launched) {
   while (launched < times) {
     const Index left = times - launched;
     const Index runs =
-        routine.forward ? lesser(left, prepare_layers(routine.passes) / routine.passes) : left;
+        routine.forward ? min(left, prepare_layers(routine.passes) / routine.passes) : left;
     program.run(runs - 1);
     launched += runs - 1;
     if (optimise_ && runs == left && (routine.forward || routine.backward))
@@ -133,7 +133,7 @@ void Executor::replay(const BufferSet& revealed) {
   backend_->synchronize();
 }
 
-std::vector<WaveTime> Executor::profile(const Routine& routine) {
+std::vector<StageTime> Executor::profile(const Routine& routine) {
   prepare_layers(routine.passes);
   return plan().program(routine).profile();
 }

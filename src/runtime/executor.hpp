@@ -28,7 +28,7 @@ class Executor {
   // Gives a buffer the contents that running layer by layer would have, now and from now on.
   void reveal(const std::vector<BufferPtr>& buffers);
 
-  std::vector<WaveTime> profile(const Routine& routine);
+  std::vector<StageTime> profile(const Routine& routine);
 
   Explanation explain() { return plan().explain(); }
 

@@ -9,9 +9,9 @@ namespace caffe {
 namespace {
 
 template <class Visit>
-void each_access(std::vector<Wave>& waves, Visit visit) {
-  for (Wave& wave : waves) {
-    for (Step& step : wave) {
+void each_access(std::vector<Stage>& stages, Visit visit) {
+  for (Stage& stage : stages) {
+    for (Step& step : stage) {
       for (const Access& access : step.accesses) visit(step, access);
     }
   }
@@ -37,16 +37,16 @@ Program::Program(Recorder& recorder, const Placement& placement, bool optimise)
 void Program::build(std::vector<Step> steps, const Placement& placement, bool optimise) {
   Arena arena;
   if (optimise) {
-    waves_ = group_into_waves(std::move(steps));
+    stages_ = group_into_stages(std::move(steps));
     // Taking memory over from another core's cache is slower than fetching it anew.
     const Index cached = backend_->cached_bytes();
-    arena = overlay_buffers(waves_, placement.kept, cached > 0);
-    if (cached > 0 && arena.bytes > cached) arena = overlay_buffers(waves_, placement.kept, false);
+    arena = overlay_buffers(stages_, placement.kept, cached > 0);
+    if (cached > 0 && arena.bytes > cached) arena = overlay_buffers(stages_, placement.kept, false);
   } else {
-    for (Step& step : steps) waves_.push_back({std::move(step)});
+    for (Step& step : steps) stages_.push_back({std::move(step)});
   }
   Index bytes = arena.bytes + placement.fixed.bytes;
-  each_access(waves_, [&](Step&, const Access& access) {
+  each_access(stages_, [&](Step&, const Access& access) {
     if (arena.offsets.contains(access.buffer.get()) ||
         placement.fixed.offsets.contains(access.buffer.get()))
       return;
@@ -60,7 +60,7 @@ void Program::build(std::vector<Step> steps, const Placement& placement, bool op
     throw OutOfMemory(text(error.what(), ". This pass needs ", mebibytes(bytes),
                            " in all; try a smaller batch_size, with iter_size"));
   }
-  executable_ = backend_->compile(waves_);
+  executable_ = backend_->compile(stages_);
 }
 
 void Program::bind(const Arena& arena, const Placement& placement) {
@@ -68,7 +68,7 @@ void Program::bind(const Arena& arena, const Placement& placement) {
   if (arena.bytes > 0)
     arena_ = placement.shared && !fixed_ ? placement.shared(arena.bytes)
                                          : backend_->allocate_scratch(arena.bytes);
-  each_access(waves_, [&](Step& step, const Access& access) {
+  each_access(stages_, [&](Step& step, const Access& access) {
     void* address = arena.address(arena_.get(), access.buffer.get());
     if (!address) address = placement.fixed.address(fixed_.get(), access.buffer.get());
     step.bind(access, address ? address : access.buffer->acquire(backend_, false));
@@ -94,33 +94,33 @@ void Program::run_if_outdated() {
 
 void Program::list_kernels(std::vector<Kernel>& kernels) const {
   if (preparation_) preparation_->list_kernels(kernels);
-  std::ranges::move(kernels_of(waves_), std::back_inserter(kernels));
+  std::ranges::move(kernels_of(stages_), std::back_inserter(kernels));
 }
 
-std::vector<WaveTime> Program::profile() {
+std::vector<StageTime> Program::profile() {
   constexpr int kRepeats = 16, kTrials = 5;
   run();
-  std::vector<WaveTime> times;
-  for (const Wave& wave : waves_) {
-    WaveTime& time = times.emplace_back("", INFINITY);
+  std::vector<StageTime> times;
+  for (const Stage& stage : stages_) {
+    StageTime& time = times.emplace_back("", INFINITY);
     const std::string* previous = nullptr;
-    for (const Step& step : wave) {
+    for (const Step& step : stage) {
       if (!previous || *previous != step.name) time.steps += (previous ? ", " : "") + step.name;
       previous = &step.name;
     }
     const auto seconds = [&](int repeats, int launches) {
-      const auto repeated = backend_->compile(std::vector<Wave>(repeats, wave));
+      const auto repeated = backend_->compile(std::vector<Stage>(repeats, stage));
       double least = INFINITY;
       for (int trial = 0; trial < kTrials; ++trial) {
         const auto start = std::chrono::steady_clock::now();
         repeated->launch(launches);
         backend_->synchronize();
         const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-        least = lesser(least, elapsed.count() / (repeats * launches));
+        least = min(least, elapsed.count() / (repeats * launches));
       }
       return least;
     };
-    // A short wave is repeated, to hide the cost of starting and waiting.
+    // A short stage is repeated, to hide the cost of starting and waiting.
     time.seconds = seconds(1, 1);
     if (time.seconds < 2e-4) time.seconds = seconds(kRepeats, backend_->is_gpu() ? 8 : 1);
   }

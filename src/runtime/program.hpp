@@ -5,7 +5,7 @@
 
 namespace caffe {
 
-struct WaveTime {
+struct StageTime {
   std::string steps;
   double seconds;
 };
@@ -36,8 +36,8 @@ class Program {
 
   void list_kernels(std::vector<Kernel>& kernels) const;
 
-  // Times each wave by repeating it, which leaves the buffers with meaningless values.
-  std::vector<WaveTime> profile();
+  // Times each stage by repeating it, which leaves the buffers with meaningless values.
+  std::vector<StageTime> profile();
 
  private:
   explicit Program(BackendPtr backend) : backend_(std::move(backend)) {}
@@ -49,7 +49,7 @@ class Program {
   UInt64 version_run_ = 0;
   std::unordered_map<BufferPtr, bool> writes_;  // for each buffer with memory of its own
   std::shared_ptr<void> arena_, fixed_;
-  std::vector<Wave> waves_;
+  std::vector<Stage> stages_;
   std::unique_ptr<Executable> executable_;
 };
 

@@ -92,33 +92,33 @@ std::vector<Step> take_preparation(std::vector<Step>& steps, const BufferSet& st
   return taken;
 }
 
-std::vector<Wave> group_into_waves(std::vector<Step> steps) {
+std::vector<Stage> group_into_stages(std::vector<Step> steps) {
   struct Earliest {
     Index read = 0, write = 0;
   };
   std::unordered_map<const Buffer*, Earliest> earliest;
-  std::vector<Wave> waves;
+  std::vector<Stage> stages;
   for (Step& step : steps) {
-    Index wave = 0;
+    Index stage = 0;
     for (const Access& access : step.accesses) {
       const Earliest& buffer = earliest[access.buffer.get()];
-      wave = greater(wave, access.writes ? buffer.write : buffer.read);
+      stage = max(stage, access.writes ? buffer.write : buffer.read);
     }
     for (const Access& access : step.accesses) {
       Earliest& buffer = earliest[access.buffer.get()];
-      buffer.write = greater(buffer.write, wave + 1);
-      if (access.writes) buffer.read = wave + 1;
+      buffer.write = max(buffer.write, stage + 1);
+      if (access.writes) buffer.read = stage + 1;
     }
-    if (wave == std::ssize(waves)) waves.emplace_back();
-    waves[wave].push_back(std::move(step));
+    if (stage == std::ssize(stages)) stages.emplace_back();
+    stages[stage].push_back(std::move(step));
   }
-  return waves;
+  return stages;
 }
 
-Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept, bool equal_sizes) {
+Arena overlay_buffers(const std::vector<Stage>& stages, const BufferSet& kept, bool equal_sizes) {
   std::unordered_map<const Buffer*, size_t> last_use;
-  for (size_t w = 0; w < waves.size(); ++w) {
-    for (const Step& step : waves[w]) {
+  for (size_t w = 0; w < stages.size(); ++w) {
+    for (const Step& step : stages[w]) {
       for (const Access& access : step.accesses) last_use[access.buffer.get()] = w;
     }
   }
@@ -126,15 +126,15 @@ Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept, boo
   Arena arena;
   Gaps gaps(equal_sizes);
   BufferSet seen = kept;
-  std::vector<std::vector<const Buffer*>> ending(waves.size());
-  for (size_t w = 0; w < waves.size(); ++w) {
-    for (const Step& step : waves[w]) {
+  std::vector<std::vector<const Buffer*>> ending(stages.size());
+  for (size_t w = 0; w < stages.size(); ++w) {
+    for (const Step& step : stages[w]) {
       for (const Access& access : step.accesses) {
         const Buffer* const buffer = access.buffer.get();
         // A buffer that is read before it is written must keep its zeros.
         if (!seen.insert(buffer).second || !buffer->hidden() || !access.writes) continue;
         const Index offset = arena.offsets[buffer] = gaps.take(Arena::size_of(buffer));
-        arena.bytes = greater(arena.bytes, offset + Arena::size_of(buffer));
+        arena.bytes = max(arena.bytes, offset + Arena::size_of(buffer));
         ending[last_use[buffer]].push_back(buffer);
       }
     }

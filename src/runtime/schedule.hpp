@@ -14,8 +14,8 @@ std::vector<Step> prune_dead_steps(std::vector<Step> steps, const BufferSet& kep
 // Takes out the steps that depend only on steady buffers, such as packing weights for inference.
 std::vector<Step> take_preparation(std::vector<Step>& steps, const BufferSet& steady);
 
-// Puts each step in the earliest wave that its dependencies allow.
-std::vector<Wave> group_into_waves(std::vector<Step> steps);
+// Puts each step in the earliest stage that its dependencies allow.
+std::vector<Stage> group_into_stages(std::vector<Step> steps);
 
 struct Arena {
   std::unordered_map<const Buffer*, Index> offsets;
@@ -32,6 +32,6 @@ struct Arena {
 
 // Lets the hidden buffers that are not kept share memory when their lifetimes do not overlap.
 // With `equal_sizes` only buffers of one size share, so each thread keeps its part of the memory.
-Arena overlay_buffers(const std::vector<Wave>& waves, const BufferSet& kept, bool equal_sizes);
+Arena overlay_buffers(const std::vector<Stage>& stages, const BufferSet& kept, bool equal_sizes);
 
 }  // namespace caffe

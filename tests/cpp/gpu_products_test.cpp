@@ -39,7 +39,7 @@ struct Case {
       if (&axis == shape.window.axes.items && seed % 4 != 0) continue;
       axis = {0, 0, draw(1, 3), draw(1, 3), draw(0, 2), seed % 3 == 0 ? draw(1, 2) : 1};
       const Index reach = (axis.kernel - 1) * axis.dilation + 1;
-      axis.input = greater(reach - 2 * axis.pad, 1) + draw(0, 3);
+      axis.input = max(reach - 2 * axis.pad, 1) + draw(0, 3);
       axis.output = (axis.input + 2 * axis.pad - reach) / axis.stride + 1;
     }
     const Index taps = shape.window.taps();

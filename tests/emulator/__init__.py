@@ -63,7 +63,7 @@ class Compiler(caffe.nvrtc.Compiler):
         call = ", ".join(f"({kind})arguments[{i}]" for i, kind in enumerate(types))
         entry = f"""
             struct Kernel {{ void (*run)(char**); int arguments; }};
-            [[gnu::visibility("default")]] Kernel kernel{{[](char** arguments) {{ wave({call}); }}, {len(types)}}};
+            [[gnu::visibility("default")]] Kernel kernel{{[](char** arguments) {{ stage({call}); }}, {len(types)}}};
         """
         return bytes(build(source + entry, *self.flags, first=self.first))
 

@@ -1,4 +1,4 @@
-"""Single layers, forward and backward. qcaffe's time is that of the layer's waves in a plan."""
+"""Single layers, forward and backward. qcaffe's time is that of the layer's stages in a plan."""
 
 import argparse
 import re

@@ -112,6 +112,6 @@ def run(options: argparse.Namespace) -> None:
             speed_up,
             share_of_limit(solver.net, ours[0], True),
         )
-        if options.waves:
-            subjects.print_waves(solver)
+        if options.stages:
+            subjects.print_stages(solver)
     table.finish()

@@ -123,6 +123,6 @@ def output_error(net: caffe.Net, model: Any, blob: str) -> float:
     )
 
 
-def print_waves(solver: caffe.Solver) -> None:
-    for wave, seconds in solver._core.profile():
-        print(f"{seconds * 1e6:10.1f}  {wave[:200]}")
+def print_stages(solver: caffe.Solver) -> None:
+    for stage, seconds in solver._core.profile():
+        print(f"{seconds * 1e6:10.1f}  {stage[:200]}")

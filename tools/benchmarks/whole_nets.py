@@ -58,6 +58,6 @@ def compare(
                 share_of_limit(subject, ours, subject is not net),
             ]
         table.row(case.name, shape[0], *cells)
-        if options.waves:
-            subjects.print_waves(solver)
+        if options.stages:
+            subjects.print_stages(solver)
     table.finish()

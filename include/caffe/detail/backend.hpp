@@ -36,7 +36,7 @@ class Backend {
   // Also waits for other libraries' work on the device.
   virtual void synchronize_all() {}
 
-  virtual std::unique_ptr<Executable> compile(std::vector<Wave> waves) = 0;
+  virtual std::unique_ptr<Executable> compile(std::vector<Stage> stages) = 0;
 
   // Whether a GPU computes all addresses in 64 bits, however small the buffers.
   virtual bool has_wide_indices() const { return false; }
@@ -44,8 +44,8 @@ class Backend {
   virtual cpu::InstructionSet instruction_set() const { return cpu::InstructionSet::kBaseline; }
 
   // For so many quads of problems, each with `slots` of memory and about `calls` in a loop.
-  virtual Crews crews(Index quads, Index slots, Index calls) const = 0;
-  // The memory that one of its crews, or any other block of threads, can have on the chip.
+  virtual Workgroups workgroups(Index quads, Index slots, Index calls) const = 0;
+  // The memory that one of its workgroups, or any other block of threads, can have on the chip.
   virtual Index on_chip_bytes() const { return 0; }
   // About how much its threads hold in caches that they do not share.
   virtual Index cached_bytes() const { return 0; }
@@ -90,8 +90,8 @@ struct GpuProperties {
 
   // How many blocks a multiprocessor holds at once.
   int resident_blocks(Index block_shared_bytes, int thread_registers) const {
-    return int(lesser(pooled_shared_bytes / greater(block_shared_bytes + reserved_shared_bytes, 1),
-                      registers / (kGpuBlockThreads * thread_registers)));
+    return int(min(pooled_shared_bytes / max(block_shared_bytes + reserved_shared_bytes, 1),
+                   registers / (kGpuBlockThreads * thread_registers)));
   }
 };
 

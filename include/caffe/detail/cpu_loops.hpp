@@ -2,7 +2,7 @@
 #pragma once
 
 #include "caffe/detail/contiguous.hpp"
-#include "caffe/detail/cpu_crew.hpp"
+#include "caffe/detail/cpu_workgroup.hpp"
 #include "caffe/kernel/loops.hpp"
 
 namespace caffe::cpu {
@@ -27,7 +27,7 @@ CAFFE_INLINE void loop(const Map<F>& map, Index begin, Index end) {
   const Extent& extent = map.extent;
   Index k = begin % extent.inner, j = begin / extent.inner % extent.middle;
   for (Index i = begin / extent.inner / extent.middle; begin < end; k = 0) {
-    const Index stop = lesser(extent.inner, k + end - begin);
+    const Index stop = min(extent.inner, k + end - begin);
     begin += stop - k;
     for (; k < stop; ++k) map.call(i, j, k, Solo{});
     if (++j == extent.middle) j = 0, ++i;

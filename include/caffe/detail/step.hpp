@@ -62,8 +62,8 @@ struct Step {
 };
 
 // Steps that do not depend on each other.
-using Wave = std::vector<Step>;
+using Stage = std::vector<Step>;
 
-std::vector<Kernel> kernels_of(const std::vector<Wave>& waves);
+std::vector<Kernel> kernels_of(const std::vector<Stage>& stages);
 
 }  // namespace caffe

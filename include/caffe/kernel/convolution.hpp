@@ -111,7 +111,7 @@ struct Correlation {
   Input source;
   const float* weights;
   ChannelAffine affine;
-  Output target;
+  Epilogue target;
 
   template <int L>
   CAFFE_INLINE void finish(Index group, Index item, Index pixel, Index channel, Pack<L> sum) const {

@@ -68,7 +68,7 @@ struct SumChunks {
 
   template <class Team>
   CAFFE_INLINE void operator()(Index row, Team team) const {
-    const Index end = lesser((row + 1) * chunk, count);
+    const Index end = min((row + 1) * chunk, count);
     float total = 0;
     for (Index i = row * chunk + team.rank; i < end; i += team.size) total += term(i);
     total = team.sum(total);

@@ -53,12 +53,12 @@ struct Argument {
 };
 
 template <class T, class U>
-CAFFE_INLINE constexpr T lesser(T a, U b) {
+CAFFE_INLINE constexpr T min(T a, U b) {
   return b < a ? b : a;
 }
 
 template <class T, class U>
-CAFFE_INLINE constexpr T greater(T a, U b) {
+CAFFE_INLINE constexpr T max(T a, U b) {
   return a < b ? b : a;
 }
 

@@ -93,7 +93,7 @@ using Input = Tensor<const float>;
 using Signs = Tensor<unsigned char>;
 
 // Where a kernel puts its results, through any sum and activation that the plan fused into it.
-struct Output {
+struct Epilogue {
   Tensor<float> tensor;
   Rectifier rectifier = {};
   Signs signs = {};  // if given, written along with the results
@@ -104,7 +104,7 @@ struct Output {
 
   Input addend = {};  // if given, added first
 
-  CAFFE_INLINE Output group(Index index, Index size) const {
+  CAFFE_INLINE Epilogue group(Index index, Index size) const {
     return {tensor.group(index, size),       rectifier,
             signs.group(index, size),        gating_outputs.group(index, size),
             gating_signs.group(index, size), addend.group(index, size)};

@@ -9,20 +9,20 @@ struct Range {
   Index first, count, step;
 };
 
-// Output o reads input o * stride - pad + tap * dilation.
+// Epilogue o reads input o * stride - pad + tap * dilation.
 struct Axis {
   Index input = 1, output = 1, kernel = 1, stride = 1, pad = 0, dilation = 1;
 
   // The inputs under an output's undilated window.
   CAFFE_INLINE Range inputs_of(Index o) const {
-    const Index start = o * stride - pad, first = greater(start, 0);
-    return {first, greater(lesser(start + kernel, input) - first, 0), 1};
+    const Index start = o * stride - pad, first = max(start, 0);
+    return {first, max(min(start + kernel, input) - first, 0), 1};
   }
 
   // The outputs whose undilated windows cover an input.
   CAFFE_INLINE Range outputs_of(Index i) const {
-    const Index first = quotient(greater(i + pad - kernel + stride, 0), stride);
-    return {first, greater(lesser(quotient(i + pad, stride) + 1, output) - first, 0), 1};
+    const Index first = quotient(max(i + pad - kernel + stride, 0), stride);
+    return {first, max(min(quotient(i + pad, stride) + 1, output) - first, 0), 1};
   }
 
   // Includes every tap that connects a position to the other side, and no other if undilated.

@@ -79,8 +79,8 @@ _LONG_ATTENTION = _layer(
 FAMILIES: Sequence[Family] = (
     Family("products in TF32", r"TensorCoreJob.*TF32", _of(*_PRODUCTS), tf32=True),
     Family("products", r"(TensorCore|Plain)Job.*float32", _of(*_PRODUCTS)),
-    Family("large products in TF32", r"StagedJob.*TF32", _of(*_LARGE_PRODUCTS), tf32=True),
-    Family("large products", r"StagedJob.*float32", _of(*_LARGE_PRODUCTS)),
+    Family("large products in TF32", r"PipelinedJob.*TF32", _of(*_LARGE_PRODUCTS), tf32=True),
+    Family("large products", r"PipelinedJob.*float32", _of(*_LARGE_PRODUCTS)),
     Family("large weights", r"FoldRows", _of(_layer("InnerProduct", (2, 1001), num_output=530))),
     Family(
         "depthwise products",

@@ -14,16 +14,17 @@ namespace {
 
 std::atomic<int> thread_count = 1;
 
-// Each thread has a queue in each wave, holding the same part of the batch every time so that its
+// Each thread has a queue in each stage, holding the same part of the batch every time so that its
 // cache stays useful. A thread that has emptied its own takes from the others.
 class CpuExecutable final : public Executable {
  public:
-  CpuExecutable(std::vector<Wave> waves, int threads)
-      : threads_(threads), waves_(std::move(waves)), queues_(waves_.size() * threads_) {
-    for (size_t w = 0; w < waves_.size(); ++w) {
-      std::ranges::stable_sort(waves_[w], std::greater(), [](const Step& s) { return s.cpu.work; });
-      for (const Step& step : waves_[w]) enqueue(step, &queues_[w * threads_]);
-      wave_ends_.push_back(pieces_);
+  CpuExecutable(std::vector<Stage> stages, int threads)
+      : threads_(threads), stages_(std::move(stages)), queues_(stages_.size() * threads_) {
+    for (size_t w = 0; w < stages_.size(); ++w) {
+      std::ranges::stable_sort(stages_[w], std::greater(),
+                               [](const Step& s) { return s.cpu.work; });
+      for (const Step& step : stages_[w]) enqueue(step, &queues_[w * threads_]);
+      stage_ends_.push_back(pieces_);
     }
   }
 
@@ -50,8 +51,8 @@ class CpuExecutable final : public Executable {
   void enqueue(const Step& step, Queue* queues) {
     constexpr Index kLeastWork = 4096, kPiecesPerThread = 16;
     const Index units = step.cpu.units;
-    const Index pieces = std::clamp(step.cpu.work / kLeastWork, Index(1),
-                                    lesser(units, kPiecesPerThread * threads_));
+    const Index pieces =
+        std::clamp(step.cpu.work / kLeastWork, Index(1), min(units, kPiecesPerThread * threads_));
     for (Index i = 0; i < pieces; ++i) {
       queues[i * threads_ / pieces].pieces.push_back(
           {&step, units * i / pieces, units * (i + 1) / pieces});
@@ -61,9 +62,9 @@ class CpuExecutable final : public Executable {
   }
 
   void work(int thread) {
-    for (size_t w = 0; w < waves_.size(); ++w) {
+    for (size_t w = 0; w < stages_.size(); ++w) {
       Index done = 0;
-      for (int i = 0; i < threads_ && finished_ + done < wave_ends_[w]; ++i) {
+      for (int i = 0; i < threads_ && finished_ + done < stage_ends_[w]; ++i) {
         Queue& queue = queues_[w * threads_ + (thread + i) % threads_];
         if (queue.next >= queue.pieces.size()) continue;
         for (size_t next; (next = queue.next++) < queue.pieces.size(); ++done) {
@@ -76,14 +77,14 @@ class CpuExecutable final : public Executable {
         }
       }
       if (done > 0) finished_ += done;
-      for (int spins = 0; finished_ < wave_ends_[w];) relax(spins);
+      for (int spins = 0; finished_ < stage_ends_[w];) relax(spins);
     }
   }
 
   const int threads_;
-  std::vector<Wave> waves_;
+  std::vector<Stage> stages_;
   std::vector<Queue> queues_;
-  std::vector<Index> wave_ends_;
+  std::vector<Index> stage_ends_;
   Index pieces_ = 0;
   bool parallel_ = false;
   std::atomic<bool> failed_ = false;
@@ -106,8 +107,8 @@ class CpuBackend final : public Backend {
 
   std::shared_ptr<void> allocate(Index bytes) override { return allocate_host(bytes); }
 
-  std::unique_ptr<Executable> compile(std::vector<Wave> waves) override {
-    return std::make_unique<CpuExecutable>(std::move(waves), threads());
+  std::unique_ptr<Executable> compile(std::vector<Stage> stages) override {
+    return std::make_unique<CpuExecutable>(std::move(stages), threads());
   }
 
   InstructionSet instruction_set() const override { return cpu::instruction_set(); }
@@ -115,11 +116,11 @@ class CpuBackend final : public Backend {
   // The last-level caches of two clusters of cores.
   Index cached_bytes() const override { return threads() > 1 ? 64 << 20 : 0; }
 
-  Crews crews(Index quads, Index slots, Index) const override {
-    constexpr Index kCrewsPerThread = 2;
+  Workgroups workgroups(Index quads, Index slots, Index) const override {
+    constexpr Index kWorkgroupsPerThread = 2;
     const int lanes = 4 << int(instruction_set());
     const Index sets = ceil_div(4 * quads, lanes),
-                count = lesser(sets, kCrewsPerThread * threads());
+                count = min(sets, kWorkgroupsPerThread * threads());
     return {count, lanes, slots, ceil_div(sets, count)};
   }
 
@@ -161,8 +162,7 @@ InstructionSet allowed_instruction_set() {
 }  // namespace
 
 InstructionSet instruction_set() {
-  static const InstructionSet chosen =
-      lesser(supported_instruction_set(), allowed_instruction_set());
+  static const InstructionSet chosen = min(supported_instruction_set(), allowed_instruction_set());
   return chosen;
 }
 

@@ -52,14 +52,14 @@ Product by_pixel_if_pointwise(const Product& product) {
   return fits && pixels > 1 ? flat : product;
 }
 
-// Strips, if they save more multiply-adds than their transforms cost. The costs were fitted to
-// timings of random shapes.
-Strips strips_for(const Convolution& shape, Algebra algebra) {
+// Winograd's method, if it saves more multiply-adds than its transforms cost. The costs were fitted
+// to timings of random shapes.
+Winograd winograd_for(const Convolution& shape, Algebra algebra) {
   constexpr Index kTargetCost = 32, kSourceCost = 64, kWeightCost = 32;
   const Window& window = shape.window;
   const Axis& axis = window.axes[2];
   if (axis.stride > 1 || axis.dilation > 1 || axis.kernel < 2 || axis.kernel >= kPoints) return {};
-  const Strips strips = Strips::along(window);
+  const Winograd winograd = Winograd::along(window);
   const auto vectors = [&](Index channels) {
     return ceil_div(floats_in(algebra, channels), kernels().lanes);
   };
@@ -71,11 +71,12 @@ Strips strips_for(const Convolution& shape, Algebra algebra) {
   const double weights =
       elements(algebra, shape.source_channels()) * vectors(shape.target_channels());
   const double saved = weights * connections(window.axes[0]) * connections(window.axes[1]) *
-                       (connections(axis) - kPoints * strips.count());
-  const Window each = strips.applied_to(window);
+                       (connections(axis) - kPoints * winograd.count());
+  const Window each = winograd.applied_to(window);
   const double spent = kTargetCost * each.targets() * vectors(shape.target_channels()) +
                        kSourceCost * each.sources() * vectors(shape.source_channels());
-  return shape.items * (saved - spent) > kWeightCost * weights * each.taps() ? strips : Strips{};
+  return shape.items * (saved - spent) > kWeightCost * weights * each.taps() ? winograd
+                                                                             : Winograd{};
 }
 
 // Cuts an item's targets into runs of whole rows, and regroups the tables' classes by run. A
@@ -101,12 +102,12 @@ std::vector<Band> cut_into_bands(const Window& window, Index count, WindowTables
       return window.origin({0, row, 0}).at[1] + window.shift({0, tap, 0}).at[1];
     };
     const Index last_tap = window.axes[1].kernel - 1;
-    const Index least = i == 0 ? 0
-                               : std::clamp(lesser(source(begin, 0), source(begin, last_tap)),
-                                            Index(0), source_rows);
+    const Index least =
+        i == 0 ? 0
+               : std::clamp(min(source(begin, 0), source(begin, last_tap)), Index(0), source_rows);
     const Index most = i == count - 1
                            ? source_rows
-                           : std::clamp(greater(source(end - 1, 0), source(end - 1, last_tap)) + 1,
+                           : std::clamp(max(source(end - 1, 0), source(end - 1, last_tap)) + 1,
                                         least, source_rows);
     bands.push_back({first_class, std::ssize(tables.classes) - first_class, (end - begin) * width,
                      least, most - least});
@@ -114,8 +115,8 @@ std::vector<Band> cut_into_bands(const Window& window, Index count, WindowTables
   return bands;
 }
 
-std::string variant_of(Algebra algebra, const Strips& strips, Index bands = 1) {
-  return std::string(name_of(algebra)) + (strips.used() ? ", Winograd" : ", direct") +
+std::string variant_of(Algebra algebra, const Winograd& winograd, Index bands = 1) {
+  return std::string(name_of(algebra)) + (winograd.used() ? ", Winograd" : ", direct") +
          (bands > 1 ? ", in bands" : "");
 }
 
@@ -140,16 +141,16 @@ void record_correlation(Recorder& recorder, const Correlation& given, int thread
   const Correlation product = by_pixel_if_pointwise(given);
   const Convolution& shape = product.shape;
   const Algebra algebra = algebra_for(shape);
-  const Strips strips = strips_for(shape, algebra);
-  const Window window = strips.applied_to(shape.window);
+  const Winograd winograd = winograd_for(shape, algebra);
+  const Window window = winograd.applied_to(shape.window);
   const Index channels = elements(algebra, shape.source_channels());
   const Panels panels =
-      panels_for(algebra, strips.points() * window.taps() * channels, shape.target_channels());
+      panels_for(algebra, winograd.points() * window.taps() * channels, shape.target_channels());
 
-  const float* const weights = recorder.once(packing_key(product) + char('0' + strips.taps), [&] {
+  const float* const weights = recorder.once(packing_key(product) + char('0' + winograd.taps), [&] {
     float* const packed = recorder.scratch(shape.groups * panels.size());
     recorder.add(
-        PackWeightsJob{shape, algebra, strips, window.taps(), panels, product.weights, packed},
+        PackWeightsJob{shape, algebra, winograd, window.taps(), panels, product.weights, packed},
         {kernels().pack_weights,
          shape.groups * panels.count() * ceil_div(channels, PackWeightsJob::kBlock),
          shape.groups * panels.size()},
@@ -158,32 +159,32 @@ void record_correlation(Recorder& recorder, const Correlation& given, int thread
   });
 
   // Plain reals are read where they lie, and everything else from a channels-last copy.
-  const Index pixel_floats = packed_floats(algebra, strips, shape.source_channels());
+  const Index pixel_floats = packed_floats(algebra, winograd, shape.source_channels());
   WindowTables tables =
-      algebra == Algebra::kReal && !strips.used()
+      algebra == Algebra::kReal && !winograd.used()
           ? tabulate(window, channels, product.source.channel_stride, product.source.pixel_stride)
           : tabulate(window, channels, element_floats(algebra), pixel_floats);
 
   // Each chunk reads all the weights, so large weights call for large chunks.
-  const Index item_floats = strips.points() * window.sources() * pixel_floats;
+  const Index item_floats = winograd.points() * window.sources() * pixel_floats;
   const Index budget = std::clamp(panels.size(), kChunkFloats, kLargestChunkFloats);
   const Index wanted = round_up(ceil_div(shape.items * item_floats, budget), threads);
   Index chunk_items = ceil_div(shape.items, wanted);
   // Pixels near a border fill their tiles only across items.
   if (std::ssize(tables.targets) < kTileRows * std::ssize(tables.classes)) {
-    chunk_items = lesser(round_up(chunk_items, kTileRows), ceil_div(shape.items, threads));
+    chunk_items = min(round_up(chunk_items, kTileRows), ceil_div(shape.items, threads));
   }
   // Large images are cut up, but not so finely that the rows which bands share outweigh the rest.
   const bool is_volume = window.axes[0].input > 1 || window.axes[0].output > 1;
   const Index most_bands = is_volume || chunk_items > 1
                                ? 1
-                               : greater(window.target_size(1) / (4 * window.axes[1].kernel), 1);
+                               : max(window.target_size(1) / (4 * window.axes[1].kernel), 1);
   const std::vector<Band> bands =
       cut_into_bands(window, std::clamp(wanted / shape.items, Index(1), most_bands), tables);
   for (Target& target : tables.targets) {
     const Index in_row = window.target_size(2);
     target.pixel = target.pixel / in_row * shape.window.target_size(2) +
-                   target.pixel % in_row * strips.width();
+                   target.pixel % in_row * winograd.width();
   }
   const Index chunks = shape.groups * ceil_div(shape.items, chunk_items) * std::ssize(bands);
   const Index shares = ceil_div(threads, chunks);
@@ -195,7 +196,7 @@ void record_correlation(Recorder& recorder, const Correlation& given, int thread
   without_weights.weights = nullptr;
   recorder.add(CorrelationJob{without_weights,
                               algebra,
-                              strips,
+                              winograd,
                               panels,
                               weights,
                               chunk_items,
@@ -205,7 +206,7 @@ void record_correlation(Recorder& recorder, const Correlation& given, int thread
                                recorder.constant(tables.classes), recorder.constant(tables.targets),
                                recorder.constant(tables.terms)}},
                {kernels().correlate, chunks * shares, work_of(shape, algebra),
-                variant_of(algebra, strips, std::ssize(bands))},
+                variant_of(algebra, winograd, std::ssize(bands))},
                {});
 }
 
@@ -214,25 +215,25 @@ Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradien
   const WeightGradient product = by_pixel_if_pointwise(given);
   const Convolution& shape = product.shape;
   const Algebra algebra = algebra_for(shape);
-  const Strips strips = strips_for(shape, algebra);
-  Window padded = strips.applied_to(shape.window);
+  const Winograd winograd = winograd_for(shape, algebra);
+  Window padded = winograd.applied_to(shape.window);
   for (Axis& axis : padded.axes.items) axis.input += 2 * std::exchange(axis.pad, 0);
   const Index pixels = padded.targets(),
-              pixel_floats = packed_floats(algebra, strips, shape.inputs);
+              pixel_floats = packed_floats(algebra, winograd, shape.inputs);
   const Index item_floats = padded.sources() * pixel_floats;
 
   // Parts of the batch each have their own sums, which pays only if each has much to add up.
   constexpr Index kLeastTermsInPart = 128;
   const Index tasks = ceil_div(threads, shape.groups);
   const Index parts =
-      std::clamp(shape.items * pixels / kLeastTermsInPart, Index(1), lesser(tasks, shape.items));
+      std::clamp(shape.items * pixels / kLeastTermsInPart, Index(1), min(tasks, shape.items));
   const Index shares = ceil_div(tasks, parts);
   const PartialSums layout = PartialSums::of(shape, algebra, parts);
   const Index output_floats = floats_in(algebra, shape.outputs);
   const Index chunk_items =
-      lesser(greater(kChunkFloats / strips.points() / (item_floats + pixels * output_floats),
-                     ceil_div(kLeastTermsInPart, pixels)),
-             ceil_div(shape.items, parts));
+      min(max(kChunkFloats / winograd.points() / (item_floats + pixels * output_floats),
+              ceil_div(kLeastTermsInPart, pixels)),
+          ceil_div(shape.items, parts));
 
   std::vector<Index> row_offsets;
   for (Index tap = 0; tap < padded.taps(); ++tap) {
@@ -248,12 +249,12 @@ Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradien
   }
 
   float* const partials = recorder.scratch(layout.count());
-  recorder.add(WeightGradientJob{product, strips, padded,
+  recorder.add(WeightGradientJob{product, winograd, padded,
                                  panels_for(algebra, chunk_items * pixels, shape.outputs),
                                  chunk_items, shares, recorder.constant(row_offsets),
                                  recorder.constant(terms), layout, partials},
                {kernels().weight_gradient, shape.groups * parts * shares,
-                work_of(shape, algebra) + 1, variant_of(algebra, strips)},
+                work_of(shape, algebra) + 1, variant_of(algebra, winograd)},
                {});
   return {layout, partials};
 }

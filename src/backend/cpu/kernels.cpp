@@ -8,12 +8,12 @@ namespace {
 // The terms in each of some equal runs, whose rows of a panel stay in the first-level cache.
 CAFFE_INLINE Index run_length(Index terms, Index width) {
   constexpr Index kRunFloats = 4096;
-  return ceil_div(terms, greater(terms * width / kRunFloats, 1));
+  return ceil_div(terms, max(terms * width / kRunFloats, 1));
 }
 
 // Whether one offset finds a quad in all of an output's tensors, as it nearly always does in a
 // plan.
-CAFFE_INLINE bool is_flat(const Output& to) {
+CAFFE_INLINE bool is_flat(const Epilogue& to) {
   const Tensor<float>& first = to.tensor;
   bool result = first.channels % 4 == 0;
   each_tensor(to, [&](const auto& tensor) {
@@ -46,7 +46,7 @@ struct Block {
   Index widths[kMostBlockRows];  // the pixels left in the image's row, which may cut a strip short
 };
 
-CAFFE_INLINE void prefetch(const Output& to, Index offset, Index count) {
+CAFFE_INLINE void prefetch(const Epilogue& to, Index offset, Index count) {
   const auto fetch = [&](const float* data) {
     for (Index c = 0; data && c < count; c += 16) __builtin_prefetch(data + offset + c);
   };
@@ -58,17 +58,17 @@ template <int Element>
 CAFFE_INLINE void multiply_block(const CorrelationJob& job, const Block& block,
                                  const PixelClass& pixel_class, const float* panel, Index width,
                                  Index source_plane, float* sums, auto before_last) {
-  const Index points = job.strips.points(), terms = pixel_class.terms;
+  const Index points = job.winograd.points(), terms = pixel_class.terms;
   const Index run = block.count <= kTileRows ? terms : run_length(terms, width);
   const Term* const first = job.tables.terms + pixel_class.first_term;
   for (Index point = 0; point < points; ++point, sums += job.block_rows * width) {
     const float* const weights = panel + point * quotient(job.panels.rows, points) * width;
     Tile tile{block.first_source + point * source_plane, {}, weights, first, first, {}, false};
     do {
-      tile.last = lesser(tile.first + run, first + terms);
+      tile.last = min(tile.first + run, first + terms);
       const float* const next_run = terms ? tile.panel + (tile.last[-1].row + 1) * width : panel;
       for (Index row = 0; row < block.count; row += kTileRows) {
-        const Index rows = lesser(block.count - row, kTileRows);
+        const Index rows = min(block.count - row, kTileRows);
         for (Index r = row; tile.last == first + terms && r < row + rows; ++r)
           before_last(r, point);
         tile.rows = block.sources + row;
@@ -83,17 +83,17 @@ CAFFE_INLINE void multiply_block(const CorrelationJob& job, const Block& block,
 }
 
 // Out of line, so that it has the registers to itself: narrow layers spend most of their time here.
-template <int Element, bool Flat, bool InStrips>
+template <int Element, bool Flat, bool UsesWinograd>
 __attribute__((noinline, flatten)) void store_block(const CorrelationJob& job, const Block& block,
                                                     const float* sums, Index width, Index group,
-                                                    Range channels, const Output& output) {
-  Output to = output;
+                                                    Range channels, const Epilogue& output) {
+  Epilogue to = output;
   if constexpr (Flat)
     each_tensor(to,
                 [](auto& tensor) { tensor.channel_stride = 1, tensor.channels = Index(1) << 62; });
-  const Index plane = job.block_rows * width, strip_width = job.strips.width();
+  const Index plane = job.block_rows * width, strip_width = job.winograd.width();
   for (Index first = 0; first < block.count; first += kTileRows) {
-    const Index last = lesser(first + kTileRows, block.count);
+    const Index last = min(first + kTileRows, block.count);
     each_pack<kLanes>(channels.count, [&]<int L>(Index channel) {
       const Index c = channels.first + channel;
       const auto [scale, bias] = job.product.affine.at<L>(group, output.tensor.channels, c).items;
@@ -101,12 +101,13 @@ __attribute__((noinline, flatten)) void store_block(const CorrelationJob& job, c
         const Index offset = block.offsets[r] + channel, count = block.widths[r];
         const auto store = [&](Index k, Pack<L> total) {
           total = total * scale + bias;
-          if (InStrips && k >= count) return;
+          if (UsesWinograd && k >= count) return;
           Flat ? to.store(0, 0, offset + k * to.tensor.pixel_stride, total)
                : to.store(block.items[r], block.pixels[r] + k, c, total);
         };
-        InStrips ? finish_strip<Element, L>(sums + r * width, plane, channel, strip_width, store)
-                 : store(0, load_sums<Element, L>(sums + r * width, channel));
+        UsesWinograd
+            ? finish_strip<Element, L>(sums + r * width, plane, channel, strip_width, store)
+            : store(0, load_sums<Element, L>(sums + r * width, channel));
       }
     });
   }
@@ -115,8 +116,8 @@ __attribute__((noinline, flatten)) void store_block(const CorrelationJob& job, c
 template <int Element>
 CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
   const Convolution& shape = job.product.shape;
-  const Strips& strips = job.strips;
-  const Window window = strips.applied_to(shape.window);
+  const Winograd& winograd = job.winograd;
+  const Window window = winograd.applied_to(shape.window);
   const Index chunks = ceil_div(shape.items, job.chunk_items);
   const Index share = unit % job.shares, group = unit / job.shares % shape.groups;
   const Index piece = unit / job.shares / shape.groups, chunk = piece / job.tables.band_count;
@@ -126,10 +127,10 @@ CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
 
   const Input source = job.product.source.group(group, shape.source_channels());
   const Index row_sources = window.source_size(2), sources = band.source_rows * row_sources;
-  const bool packs = Element > 1 || strips.used();
-  PackedPixels packed(strips, packed_floats(job.algebra, strips, source.channels),
+  const bool packs = Element > 1 || winograd.used();
+  PackedPixels packed(winograd, packed_floats(job.algebra, winograd, source.channels),
                       packs ? items * sources : 0);
-  const Index sum_floats = strips.points() * job.block_rows * job.panels.panel_floats;
+  const Index sum_floats = winograd.points() * job.block_rows * job.panels.panel_floats;
   float* const sums = thread_scratch(sum_floats + packed.floats());
   packed.data = sums + sum_floats;
   zero(packed.line(), packed.line_floats());
@@ -143,10 +144,10 @@ CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
   const Index skipped = packs ? band.first_source_row * row_sources * packed.pixel_floats : 0;
   const Index item_stride = packs ? sources * packed.pixel_floats : source.item_stride;
 
-  const Output output = job.product.target.group(group, shape.target_channels());
+  const Epilogue output = job.product.target.group(group, shape.target_channels());
   const bool flat = is_flat(output);
   const auto store =
-      strips.used()
+      winograd.used()
           ? (flat ? store_block<Element, true, true> : store_block<Element, false, true>)
           : (flat ? store_block<Element, true, false> : store_block<Element, false, false>);
 
@@ -160,26 +161,26 @@ CAFFE_INLINE void run(const CorrelationJob& job, Index unit) {
     const Range channels = channels_of<Element>(job.panels, panel, shape.target_channels());
     const float* const weights = job.packed + group * job.panels.size() + job.panels.start(panel);
     for (const PixelClass* c = classes; c != classes + band.classes; ++c) {
-      const Index first_row = greater(begin - next_row, 0);
-      Index left = lesser(end - next_row, items * c->targets) - first_row;
+      const Index first_row = max(begin - next_row, 0);
+      Index left = min(end - next_row, items * c->targets) - first_row;
       next_row += items * c->targets;
       const Target* const targets = job.tables.targets + c->first_target;
       Index item = quotient(first_row, c->targets), target = first_row - item * c->targets;
       for (; left > 0; left -= block.count) {
-        block.count = lesser(left, job.block_rows);
+        block.count = min(left, job.block_rows);
         for (Index r = 0; r < round_up(block.count, kTileRows); ++r) {
           block.sources[r] = item * item_stride + targets[target].offset - skipped;
           block.items[r] = first_item + item;
           block.pixels[r] = targets[target].pixel;
           block.offsets[r] = output.tensor.offset(block.items[r], block.pixels[r], channels.first);
           block.widths[r] =
-              strips.used() ? strips.targets - modulo(block.pixels[r], strips.targets) : 1;
+              winograd.used() ? winograd.targets - modulo(block.pixels[r], winograd.targets) : 1;
           if (r + 1 < left && ++target == c->targets) target = 0, ++item;
         }
         // The results' memory arrives while they are being worked out.
         multiply_block<Element>(
             job, block, *c, weights, width, packed.plane, sums, [&](Index r, Index point) {
-              if (flat && point < strips.width())
+              if (flat && point < winograd.width())
                 prefetch(output, block.offsets[r] + point * output.tensor.pixel_stride,
                          channels.count);
             });
@@ -195,13 +196,14 @@ CAFFE_INLINE void store_partials(const WeightGradientJob& job, const float* tota
                                  Index width, Range rows, Index channels, float* to) {
   const PartialSums& layout = job.layout;
   for (Index row = rows.first; row < rows.first + rows.count; ++row, totals += width) {
-    const Index first = row + quotient(row, layout.inputs) * (job.strips.taps - 1) * layout.inputs;
+    const Index first =
+        row + quotient(row, layout.inputs) * (job.winograd.taps - 1) * layout.inputs;
     each_pack<kLanes>(channels, [&]<int L>(Index c) {
       const auto store = [&](Index tap, Pack<L> sums) {
         sums.store(to + (first + tap * layout.inputs) * layout.columns + c);
       };
-      job.strips.used() ? finish_strip<Element, L>(totals, plane, c, job.strips.taps, store)
-                        : store(0, load_sums<Element, L>(totals, c));
+      job.winograd.used() ? finish_strip<Element, L>(totals, plane, c, job.winograd.taps, store)
+                          : store(0, load_sums<Element, L>(totals, c));
     });
   }
 }
@@ -220,8 +222,8 @@ CAFFE_INLINE void run(const WeightGradientJob& job, Index unit) {
   const Input input = job.product.input.group(group, shape.inputs);
   const Input gradient = job.product.output_gradient.group(group, shape.outputs);
 
-  const Index points = job.strips.points(), pixels = job.padded.targets();
-  PackedPixels inputs(job.strips, packed_floats(layout.algebra, job.strips, shape.inputs),
+  const Index points = job.winograd.points(), pixels = job.padded.targets();
+  PackedPixels inputs(job.winograd, packed_floats(layout.algebra, job.winograd, shape.inputs),
                       job.chunk_items * job.padded.sources());
   const Index gradient_floats = points * spaced_floats(job.panels.rows * job.panels.panel_floats);
   const Index plane_rows = round_up(rows, kTileRows) + 1;  // odd, as for spaced_floats
@@ -233,13 +235,13 @@ CAFFE_INLINE void run(const WeightGradientJob& job, Index unit) {
   float* const gradients = inputs.data + inputs.floats();
   float* const totals = gradients + gradient_floats;
   float* const bias = totals + sum_floats;
-  if (job.strips.used() || job.padded.sources() != shape.window.sources())
+  if (job.winograd.used() || job.padded.sources() != shape.window.sources())
     zero(inputs.data, inputs.floats());
   zero(gradients, gradient_floats);
   zero(bias, sums.floats);
 
   for (Index first_item = begin; first_item < end; first_item += job.chunk_items) {
-    const Index items = lesser(job.chunk_items, end - first_item), terms = items * pixels;
+    const Index items = min(job.chunk_items, end - first_item), terms = items * pixels;
     for (Index i = 0; i < items; ++i) {
       pack_padded<Element>(job, input, first_item + i, inputs, i * job.padded.sources());
     }
@@ -254,7 +256,7 @@ CAFFE_INLINE void run(const WeightGradientJob& job, Index unit) {
         const float* const columns = gradients + point * spaced_floats(job.panels.rows * width);
         Tile tile{inputs.data + point * inputs.plane, {}, columns, {}, {}, {}, false};
         for (Index term = 0; term < terms; term += run) {
-          tile.first = job.terms + term, tile.last = job.terms + lesser(term + run, terms);
+          tile.first = job.terms + term, tile.last = job.terms + min(term + run, terms);
           tile.accumulate = first_item > begin || term > 0;
           for (Index row = 0; row < rows; row += kTileRows) {
             tile.rows = job.row_offsets + first_row + row;

@@ -5,7 +5,7 @@
 // by one panel of columns. It reaches its operands through a table of offsets.
 #pragma once
 
-#include "backend/cpu/strips.hpp"
+#include "backend/cpu/winograd.hpp"
 #include "caffe/kernel/convolution.hpp"
 #include "core/window_tables.hpp"
 
@@ -23,8 +23,8 @@ CAFFE_INLINE constexpr Index elements(Algebra algebra, Index channels) {
 }
 
 // The floats of a packed pixel with so many real channels.
-CAFFE_INLINE Index packed_floats(Algebra algebra, const Strips& strips, Index channels) {
-  return round_up(elements(algebra, channels) * element_floats(algebra), strips.used() ? 4 : 1);
+CAFFE_INLINE Index packed_floats(Algebra algebra, const Winograd& winograd, Index channels) {
+  return round_up(elements(algebra, channels) * element_floats(algebra), winograd.used() ? 4 : 1);
 }
 
 // A matrix stored as panels of columns, each with all its rows together.
@@ -35,7 +35,7 @@ struct Panels {
 
   CAFFE_INLINE Index count() const { return ceil_div(floats, panel_floats); }
   CAFFE_INLINE Index width(Index panel) const {
-    return lesser(panel_floats, floats - panel * panel_floats);
+    return min(panel_floats, floats - panel * panel_floats);
   }
   CAFFE_INLINE Index start(Index panel) const { return panel * panel_floats * rows; }
   CAFFE_INLINE Index size() const { return rows * floats; }
@@ -46,7 +46,7 @@ struct PackWeightsJob {
   static constexpr Index kBlock = 16;
   Convolution shape;
   Algebra algebra;
-  Strips strips;
+  Winograd winograd;
   Index point_slots;  // the taps of each point's product
   Panels panels;
   const float* weights;
@@ -62,7 +62,7 @@ struct Band {
 struct CorrelationJob {
   Correlation product;
   Algebra algebra;
-  Strips strips;
+  Winograd winograd;
   Panels panels;
   const float* packed;
   Index chunk_items, shares, block_rows;
@@ -78,7 +78,7 @@ struct CorrelationJob {
 // A unit is a group, a part of the batch and a share of the rows.
 struct WeightGradientJob {
   WeightGradient product;
-  Strips strips;
+  Winograd winograd;
   Window padded;  // each point's window, over a copy of the input that has the padding in it
   Panels panels;  // of the output gradients of one chunk
   Index chunk_items, shares;

@@ -14,7 +14,7 @@ constexpr int kGrowth = Element == 1 ? 1 : 2;
 template <int Element>
 CAFFE_INLINE Range channels_of(const Panels& panels, Index panel, Index channels) {
   const Index first = panel * panels.panel_floats / kGrowth<Element>;
-  return {first, lesser(panels.width(panel) / kGrowth<Element>, channels - first), 1};
+  return {first, min(panels.width(panel) / kGrowth<Element>, channels - first), 1};
 }
 
 // An odd count of cache lines, so that planes this far apart fall in different sets.
@@ -30,7 +30,7 @@ CAFFE_INLINE void store_strip(const Strip<L>& strip, float* to, Index plane) {
 
 // Where a tap's rows go among those of a panel. A strip's points take the places of its taps.
 CAFFE_INLINE Index slot_of(const PackWeightsJob& job, Index tap) {
-  const Index taps = job.strips.taps, row = quotient(tap, taps), column = tap - row * taps;
+  const Index taps = job.winograd.taps, row = quotient(tap, taps), column = tap - row * taps;
   return (job.shape.window.transposed ? taps - 1 - column : column) * job.point_slots + row;
 }
 
@@ -105,7 +105,7 @@ CAFFE_INLINE void run(const PackWeightsJob& job, Index unit) {
   const Index channels = elements(job.algebra, job.shape.source_channels());
   const Index blocks = ceil_div(channels, PackWeightsJob::kBlock);
   const Index begin = unit % blocks * PackWeightsJob::kBlock;
-  const Range sources{begin, lesser(PackWeightsJob::kBlock, channels - begin), 1};
+  const Range sources{begin, min(PackWeightsJob::kBlock, channels - begin), 1};
   const Index panel = unit / blocks % job.panels.count();
   const Index group = unit / blocks / job.panels.count(), width = job.panels.width(panel);
   const Range targets = channels_of<Element>(job.panels, panel, job.shape.target_channels());
@@ -114,13 +114,13 @@ CAFFE_INLINE void run(const PackWeightsJob& job, Index unit) {
           targets.count % kLanes == 0
       ? pack_real_rows(job, group, sources, targets, first, width)
       : pack_any_rows<Element>(job, group, sources, targets, first, width);
-  if (!job.strips.used()) return;
+  if (!job.winograd.used()) return;
   const Index plane = job.point_slots * channels * width;
   for (Index slot = 0; slot < job.point_slots; ++slot) {
     float* const rows = first + (slot * channels + begin) * width;
     for (float* at = rows; at != rows + sources.count * width; at += kLanes) {
       store_strip(
-          evaluate<kLanes>(job.strips.taps, [&](int k) { return Vector::load(at + k * plane); }),
+          evaluate<kLanes>(job.winograd.taps, [&](int k) { return Vector::load(at + k * plane); }),
           at, plane);
     }
   }
@@ -147,23 +147,27 @@ CAFFE_INLINE void pack_pixels(Input from, Index item, Index pixel, Index pixels,
 
 // A chunk's packed pixels, with a plane for each point, and the room to prepare a row of them.
 struct PackedPixels {
-  PackedPixels(const Strips& strips, Index pixel_floats, Index pixels)
-      : strips(strips), pixel_floats(pixel_floats), plane(spaced_floats(pixels * pixel_floats)) {}
+  PackedPixels(const Winograd& winograd, Index pixel_floats, Index pixels)
+      : winograd(winograd),
+        pixel_floats(pixel_floats),
+        plane(spaced_floats(pixels * pixel_floats)) {}
 
-  CAFFE_INLINE Index floats() const { return strips.points() * plane + line_floats(); }
-  CAFFE_INLINE Index line_floats() const { return round_up(strips.bordered() * pixel_floats, 16); }
-  CAFFE_INLINE float* line() const { return data + strips.points() * plane; }
+  CAFFE_INLINE Index floats() const { return winograd.points() * plane + line_floats(); }
+  CAFFE_INLINE Index line_floats() const {
+    return round_up(winograd.bordered() * pixel_floats, 16);
+  }
+  CAFFE_INLINE float* line() const { return data + winograd.points() * plane; }
 
   // Whole rows of an item go to `pixel` onwards. The line's border must be zero.
   template <int Element, bool Conjugate>
   CAFFE_INLINE void pack(Input from, Index item, Index first, Index count, Index pixel) const {
     float* to = data + pixel * pixel_floats;
-    if (!strips.used()) return pack_pixels<Element, Conjugate>(from, item, first, count, to);
-    const Index step = from.channels * kGrowth<Element>, border = greater(strips.pad, 0);
-    for (Index row = first; row < first + count; row += strips.sources) {
-      pack_pixels<Element, Conjugate>(from, item, row, strips.sources, line() + border * step);
-      for (Index x = 0; x < strips.targets; x += strips.width(), to += pixel_floats) {
-        const float* const sources = line() + (border - strips.pad + x) * step;
+    if (!winograd.used()) return pack_pixels<Element, Conjugate>(from, item, first, count, to);
+    const Index step = from.channels * kGrowth<Element>, border = max(winograd.pad, 0);
+    for (Index row = first; row < first + count; row += winograd.sources) {
+      pack_pixels<Element, Conjugate>(from, item, row, winograd.sources, line() + border * step);
+      for (Index x = 0; x < winograd.targets; x += winograd.width(), to += pixel_floats) {
+        const float* const sources = line() + (border - winograd.pad + x) * step;
         const auto transform = [&]<int L>(Index c) {
           Strip<L> strip;
           CAFFE_UNROLL
@@ -172,13 +176,13 @@ struct PackedPixels {
         };
         Index c = 0;
         for (; c + kLanes <= pixel_floats; c += kLanes) transform.template operator()<kLanes>(c);
-        each_pack<lesser(kLanes, 8)>(
-            pixel_floats - c, [&]<int L>(Index i) { transform.template operator()<L>(c + i); });
+        each_pack<min(kLanes, 8)>(pixel_floats - c,
+                                  [&]<int L>(Index i) { transform.template operator()<L>(c + i); });
       }
     }
   }
 
-  Strips strips;
+  Winograd winograd;
   Index pixel_floats, plane;
   float* data = nullptr;
 };
@@ -189,7 +193,7 @@ CAFFE_INLINE void pack_padded(const WeightGradientJob& job, Input from, Index it
                               const PackedPixels& to, Index first) {
   const Window& window = job.product.shape.window;
   const auto& [planes, rows, columns] = window.axes.items;
-  const Index column_pad = job.strips.used() ? 0 : columns.pad;
+  const Index column_pad = job.winograd.used() ? 0 : columns.pad;
   const Index together = column_pad == 0 ? rows.input : 1;
   for (Index z = 0; z < planes.input; ++z) {
     for (Index y = 0; y < rows.input; y += together) {
@@ -205,7 +209,7 @@ CAFFE_INLINE void pack_padded(const WeightGradientJob& job, Input from, Index it
 template <int Element>
 CAFFE_INLINE void pack_gradients(const WeightGradientJob& job, Input from, Range items,
                                  Range channels, Index width, float* to, float* bias) {
-  const Strips& strips = job.strips;
+  const Winograd& winograd = job.winograd;
   const Index pixels = job.product.shape.window.targets(),
               plane = spaced_floats(job.panels.rows * width);
   each_pack<kLanes>(channels.count, [&]<int L>(Index c) {
@@ -220,14 +224,14 @@ CAFFE_INLINE void pack_gradients(const WeightGradientJob& job, Input from, Range
         total = total + values;
         return values;
       };
-      if (!strips.used()) {
+      if (!winograd.used()) {
         for (Index p = 0; p < pixels; ++p, row += width) store(load(p), row);
         continue;
       }
-      for (Index p = 0; p < pixels; p += strips.targets) {
-        for (Index x = 0; x < strips.targets; x += strips.width(), row += width) {
-          const Strip<L> values = evaluate<L>(strips.width(), [&](int k) {
-            return x + k < strips.targets ? load(p + x + k) : Pack<L>{};
+      for (Index p = 0; p < pixels; p += winograd.targets) {
+        for (Index x = 0; x < winograd.targets; x += winograd.width(), row += width) {
+          const Strip<L> values = evaluate<L>(winograd.width(), [&](int k) {
+            return x + k < winograd.targets ? load(p + x + k) : Pack<L>{};
           });
           CAFFE_UNROLL
           for (int point = 0; point < kPoints; ++point) store(values[point], row + point * plane);

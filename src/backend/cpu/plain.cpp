@@ -68,11 +68,13 @@ class PlainBackend final : public Backend {
   std::string name() const override { return "the plain CPU path"; }
   std::shared_ptr<void> allocate(Index bytes) override { return allocate_host(bytes); }
 
-  std::unique_ptr<Executable> compile(std::vector<Wave> waves) override {
-    return cpu_backend(1)->compile(std::move(waves));
+  std::unique_ptr<Executable> compile(std::vector<Stage> stages) override {
+    return cpu_backend(1)->compile(std::move(stages));
   }
 
-  Crews crews(Index quads, Index slots, Index) const override { return {1, 4, slots, quads}; }
+  Workgroups workgroups(Index quads, Index slots, Index) const override {
+    return {1, 4, slots, quads};
+  }
 
   void correlate(Recorder& recorder, const Correlation& product) const override {
     const Convolution& shape = product.shape;

@@ -22,13 +22,14 @@ class CompilingBackend : public Backend {
   bool has_wide_indices() const override { return options_.wide_indices; }
   Index on_chip_bytes() const override { return options_.target.shared_bytes; }
 
-  // Wider crews while their loops leave threads idle, two fit a multiprocessor and all have work.
-  Crews crews(Index quads, Index slots, Index calls) const override {
+  // Wider workgroups while their loops leave threads idle, two fit a multiprocessor and all have
+  // work.
+  Workgroups workgroups(Index quads, Index slots, Index calls) const override {
     const GpuProperties& gpu = options_.target;
     const Index wanted = 2 * gpu.multiprocessors;
     int lanes = 4;
     while (lanes < 32 && 2 * lanes * calls <= kGpuBlockThreads && 4 * quads >= 2 * lanes * wanted &&
-           gpu.resident_blocks(Crews{1, 2 * lanes, slots, 1}.gpu_bytes(), 128) >= 2) {
+           gpu.resident_blocks(Workgroups{1, 2 * lanes, slots, 1}.gpu_bytes(), 128) >= 2) {
       lanes *= 2;
     }
     // The same number of turns for each.
@@ -46,20 +47,20 @@ class CompilingBackend : public Backend {
 
   std::shared_ptr<void> allocate(Index bytes) override { return allocate_host(bytes); }
 
-  std::unique_ptr<Executable> compile(std::vector<Wave> waves) override {
+  std::unique_ptr<Executable> compile(std::vector<Stage> stages) override {
     struct Idle final : Executable {
       void launch(Index) override {}
     };
     std::vector<std::string> sources;
-    for (Launch& launch : launches_of(waves)) sources.push_back(std::move(launch.source));
+    for (Launch& launch : launches_of(stages)) sources.push_back(std::move(launch.source));
     options_.compiler(sources);
     return std::make_unique<Idle>();
   }
 
  protected:
-  std::vector<Launch> launches_of(const std::vector<Wave>& waves) const {
-    if (options_.admit) options_.admit(kernels_of(waves));
-    return generate_launches(waves, options_.target);
+  std::vector<Launch> launches_of(const std::vector<Stage>& stages) const {
+    if (options_.admit) options_.admit(kernels_of(stages));
+    return generate_launches(stages, options_.target);
   }
 
   GpuOptions options_;
@@ -102,7 +103,7 @@ class CudaBackend final : public CompilingBackend {
 
   std::shared_ptr<void> allocate_scratch(Index bytes) override {
     void* memory;
-    const int status = cu().allocate.status(&memory, greater(bytes, 1));
+    const int status = cu().allocate.status(&memory, max(bytes, 1));
     if (status == kOutOfMemory) {
       throw OutOfMemory(text("out of memory on the GPU, which has ",
                              mebibytes(options_.target.memory_bytes), ": could not allocate ",
@@ -127,8 +128,8 @@ class CudaBackend final : public CompilingBackend {
   void synchronize_all() override { cu().synchronize_context(); }
   int ordinal() const override { return ordinal_; }
 
-  std::unique_ptr<Executable> compile(std::vector<Wave> waves) override {
-    std::vector<Launch> launches = launches_of(waves);
+  std::unique_ptr<Executable> compile(std::vector<Stage> stages) override {
+    std::vector<Launch> launches = launches_of(stages);
     auto executable = std::make_unique<GraphExecutable>();
     executable->context = context_;
     executable->modules = load(launches);
@@ -169,7 +170,7 @@ class CudaBackend final : public CompilingBackend {
   // From explicit nodes, since any other thread's CUDA call could break a stream capture.
   std::shared_ptr<void> instantiate(std::vector<Launch>& launches,
                                     const std::vector<std::shared_ptr<void>>& modules) const {
-    // From Hopper on, a kernel is set up while the one before it runs; see begin_wave.
+    // From Hopper on, a kernel is set up while the one before it runs; see begin_stage.
     const bool overlaps = options_.target.architecture >= 90 &&
                           cuda_driver_version() >= ProgrammaticEdge::kSinceDriver;
     Handle graph, previous = nullptr, instance;

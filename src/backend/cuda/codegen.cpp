@@ -66,8 +66,8 @@ Launch generate(std::span<const Step* const> steps, const GpuProperties& gpu) {
                  ") return caffe::cuda::", step->gpu.entry, "(\n      ",
                  bound_expression(*step, signature), ", block - ", launch.blocks, ");\n");
     launch.blocks += step->gpu.blocks;
-    launch.shared_bytes = greater(launch.shared_bytes, step->gpu.shared_bytes);
-    registers = greater(registers, step->gpu.registers);
+    launch.shared_bytes = max(launch.shared_bytes, step->gpu.shared_bytes);
+    registers = max(registers, step->gpu.registers);
     wide |= step->needs_wide_index;
   }
   require(launch.blocks < Index(1) << 31, steps[0]->name, " is too large for one GPU launch");
@@ -83,17 +83,17 @@ Launch generate(std::span<const Step* const> steps, const GpuProperties& gpu) {
       text(wide ? "" : "#define CAFFE_NARROW_INDEX\n", includes,
            "extern \"C\" __global__ void __launch_bounds__(", kGpuBlockThreads, occupancy, ") ",
            kEntryPoint, '(', signature.declarations, ") {\n ", signature.assumptions,
-           "\n  const unsigned block = caffe::cuda::begin_wave();\n", body, "}\n");
+           "\n  const unsigned block = caffe::cuda::begin_stage();\n", body, "}\n");
   return launch;
 }
 
 }  // namespace
 
-std::vector<Launch> generate_launches(const std::vector<Wave>& waves, const GpuProperties& gpu) {
+std::vector<Launch> generate_launches(const std::vector<Stage>& stages, const GpuProperties& gpu) {
   std::vector<Launch> launches;
-  for (const Wave& wave : waves) {
+  for (const Stage& stage : stages) {
     std::vector<const Step*> steps;
-    for (const Step& step : wave) steps.push_back(&step);
+    for (const Step& step : stage) steps.push_back(&step);
     // Blocks start in order, so the long ones of the matrix products go first.
     std::ranges::stable_sort(steps, std::greater(), [](const Step* s) { return s->gpu.registers; });
     // A launch takes the registers of its greediest step, which would slow a leaner product.

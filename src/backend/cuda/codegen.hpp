@@ -4,7 +4,7 @@
 
 namespace caffe::cuda {
 
-inline constexpr const char* kEntryPoint = "wave";
+inline constexpr const char* kEntryPoint = "stage";
 
 // One kernel launch. Its source holds the shapes as constants.
 struct Launch {
@@ -13,8 +13,8 @@ struct Launch {
   Index blocks = 0, shared_bytes = 0;
 };
 
-// The steps of a wave share a launch, each taking its own range of blocks. The whole program is
+// The steps of a stage share a launch, each taking its own range of blocks. The whole program is
 // then a straight line of launches, which a GPU runs with the least delay.
-std::vector<Launch> generate_launches(const std::vector<Wave>& waves, const GpuProperties& gpu);
+std::vector<Launch> generate_launches(const std::vector<Stage>& stages, const GpuProperties& gpu);
 
 }  // namespace caffe::cuda

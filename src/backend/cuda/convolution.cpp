@@ -1,6 +1,6 @@
 #include "backend/cuda/convolution.hpp"
 
-#include "backend/cuda/staging.hpp"
+#include "backend/cuda/pipelining.hpp"
 #include "backend/cuda/tiling.hpp"
 #include "caffe/error.hpp"
 
@@ -48,7 +48,7 @@ std::pair<double, Index> connected_taps(const Window& window) {
     for (Index position = 0; position < window.target_size(a); ++position) {
       const Index count = window.axes[a].taps_of(position, window.transposed).count;
       total += count;
-      most = greater(most, count);
+      most = max(most, count);
     }
     taps = {taps.first * double(total) / double(window.target_size(a)), taps.second * most};
   }
@@ -61,8 +61,8 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
   const Convolution& shape = product.shape;
   const Window& window = shape.window;
   // A quaternion tile is 8 columns wide. With 4 or fewer, expanding to reals wastes no more.
-  const bool stages = suits_staging(product, options.target);
-  const bool mixes = !stages && shape.has_whole_quaternions() &&
+  const bool pipelines = suits_pipelining(product, options.target);
+  const bool mixes = !pipelines && shape.has_whole_quaternions() &&
                      (shape.target_channels() > 16 || !has_tf32(options.target));
   const PackedWeights layout =
       PackedWeights::of(shape, mixes ? Algebra::kQuaternion : Algebra::kReal);
@@ -75,7 +75,7 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
     return packed;
   });
 
-  if (stages) return record_staged(recorder, with_packed, layout, options);
+  if (pipelines) return record_pipelined(recorder, with_packed, layout, options);
 
   ProductSize size{.algebra = layout.algebra,
                    .groups = shape.groups,
@@ -83,7 +83,7 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
                    .columns = layout.columns,
                    .terms = layout.terms,
                    .most_terms = layout.terms,
-                   .depth = int(lesser(shape.source_channels(), 4)),
+                   .depth = int(min(shape.source_channels(), 4)),
                    .aligned_quads = has_aligned_quads(product.source, shape.source_channels())};
   if (!has_tf32(options.target)) {
     return record(recorder, CorrelationProduct{with_packed, layout, 1},
@@ -107,7 +107,8 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
 
 Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradient& product,
                                          const GpuOptions& options) {
-  if (suits_staging(product, options.target)) return record_staged(recorder, product, options);
+  if (suits_pipelining(product, options.target))
+    return record_pipelined(recorder, product, options);
   const Convolution& shape = product.shape;
   const Algebra algebra = shape.has_whole_quaternions() ? Algebra::kQuaternion : Algebra::kReal;
   WeightGradientProduct job{product, PartialSums::of(shape, algebra, 1), nullptr};

@@ -103,11 +103,11 @@ PlainChoice choose_plain_tile(const ProductSize& size, const GpuProperties& gpu)
   const Index quads = size.algebra == Algebra::kReal ? ceil_div(size.columns, 4) : size.columns;
   const int across = quads <= 4 ? 4 : quads <= 8 ? 8 : 16, least_rows = kGpuBlockThreads / across;
   const Index wanted = 2 * gpu.multiprocessors;
-  const Index most_parts = size.splits_terms ? greater(size.terms / kLeastTermsInPart, 1) : 1;
+  const Index most_parts = size.splits_terms ? max(size.terms / kLeastTermsInPart, 1) : 1;
   const auto blocks = [&](int rows) {
     return size.groups * ceil_div(size.rows, rows) * ceil_div(quads, across);
   };
-  int rows = lesser(kMostRowsInThread * least_rows, kMostRows);
+  int rows = min(kMostRowsInThread * least_rows, kMostRows);
   while (rows > least_rows && (rows >= 2 * size.rows || blocks(rows) * most_parts < wanted))
     rows /= 2;
   return {{rows, across}, std::clamp(wanted / blocks(rows), Index(1), most_parts)};

@@ -6,7 +6,7 @@ struct Clip {
   CAFFE_KERNEL;
   float low, high;
 
-  CAFFE_INLINE float value(float x) const { return lesser(greater(x, low), high); }
+  CAFFE_INLINE float value(float x) const { return min(max(x, low), high); }
   CAFFE_INLINE float slope(float x) const { return (x >= low) & (x <= high); }
 
 #ifndef CAFFE_DEVICE_CODE

@@ -47,8 +47,7 @@ class ArgMaxLayer : public Layer {
       const Index rows = own().flag("out_max_val") ? 2 : 1;
       from_ = {shape.size_or_one(0), shape.count(1), 1};
       to_ = {from_.positions, rows * top_k, 1};
-      shape =
-          Shape{from_.positions, rows, top_k}.followed_by(Shape(greater(shape.axes() - 3, 0), 1));
+      shape = Shape{from_.positions, rows, top_k}.followed_by(Shape(max(shape.axes() - 3, 0), 1));
     }
     require(top_k >= 1 && top_k <= from_.classes, "top_k must be 1 to ", from_.classes, ", not ",
             top_k);

@@ -31,7 +31,7 @@ struct GatherChannels {
   CAFFE_KERNEL;
   const int* order;
   Input from;
-  Output to;
+  Epilogue to;
 
   template <int L>
   CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
@@ -49,7 +49,7 @@ struct AddHalves {
   CAFFE_KERNEL;
   Input mixed;
   Table norm;
-  Output to;
+  Epilogue to;
 
   template <int L>
   CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
@@ -77,7 +77,7 @@ struct HalvesGradientMoments {
 
 struct SumRelativeGradient {
   CAFFE_KERNEL;
-  Crews crews;
+  Workgroups workgroups;
   Index count;
   const int* order;
   const float* sums;
@@ -87,9 +87,9 @@ struct SumRelativeGradient {
   CAFFE_INLINE void operator()(Index i, Team team) const {
     if (order[i] < 0) return;
     Quad total{};
-    for (Index crew = team.rank; crew < crews.count; crew += team.size) {
-      for (int lane = 0; lane < crews.lanes; lane += 4)
-        total = total + Quad::load(sums + (crew * count + i) * crews.lanes + lane);
+    for (Index workgroup = team.rank; workgroup < workgroups.count; workgroup += team.size) {
+      for (int lane = 0; lane < workgroups.lanes; lane += 4)
+        total = total + Quad::load(sums + (workgroup * count + i) * workgroups.lanes + lane);
     }
     const float sum = team.sum(total.lanes[0] + total.lanes[1] + total.lanes[2] + total.lanes[3]);
     if (team.rank == 0) gradient.add(order[i], sum);
@@ -180,14 +180,14 @@ class AxialAttentionLayer : public Layer {
 
     const BatchStatistics logits = statistics(recorder, ports, kLogits);
     float* const sums = recorder.scratch(sum_count());
-    recorder.map_crews(crews(recorder, 1), MeasureLogits{operands, sums}, cycles(1));
+    recorder.map_workgroups(workgroups(recorder, 1), MeasureLogits{operands, sums}, cycles(1));
     logits.measure(recorder, geometry_.sequences(), 1, sequence_sums(sums), logit_count());
 
     const Index weight_count = 4 * geometry_.head_quads * geometry_.length();
     float* const weights =
         ports.top.size() > 1 ? recorder.scratch(pixels() * weight_count) : nullptr;
-    recorder.map_crews(crews(recorder, 1), Attend{operands, logits.table(), mixed, weights},
-                       cycles(2));
+    recorder.map_workgroups(workgroups(recorder, 1),
+                            Attend{operands, logits.table(), mixed, weights}, cycles(2));
     if (weights)
       gather(recorder, orders.weights(), image(weights, weight_count).readonly(),
              ports.top[1].write_data());
@@ -195,9 +195,10 @@ class AxialAttentionLayer : public Layer {
     const BatchStatistics output = statistics(recorder, ports, kOutput);
     output.measure(recorder, pixels(), 1, rows(mixed).readonly());
     const Index half = geometry_.channels() / 2;
-    const Output top = ports.top[0].write_data();
-    const Output sum =
-        orders.output_is_in_order() ? top : Output{image(recorder.scratch(pixels() * half), half)};
+    const Epilogue top = ports.top[0].write_data();
+    const Epilogue sum = orders.output_is_in_order()
+                             ? top
+                             : Epilogue{image(recorder.scratch(pixels() * half), half)};
     map_pixels(recorder, geometry_.items, {half, area()}, sum.tensor,
                AddHalves{image(mixed, 2 * half).readonly(), output.table(), sum});
     if (!orders.output_is_in_order())
@@ -223,27 +224,28 @@ class AxialAttentionLayer : public Layer {
         recorder, geometry_.items, area(),
         HalvesGradientMoments{image(mixed, channels).readonly(), outer, output.table()}, pixels());
 
-    const Crews crews = this->crews(recorder, 2);
+    const Workgroups workgroups = this->workgroups(recorder, 2);
     const Gradients gradients{
         recorder.scratch(pixels() * channels),
-        recorder.scratch(crews.count * crews.lanes * geometry_.relative_count())};
+        recorder.scratch(workgroups.count * workgroups.lanes * geometry_.relative_count())};
     float* const sums = recorder.scratch(sum_count());
-    recorder.map_crews(crews,
-                       AttendGradient{operands, logits.table(), output.table(), output_slopes,
-                                      mixed, outer.data, gradients, sums},
-                       cycles(5));
+    recorder.map_workgroups(workgroups,
+                            AttendGradient{operands, logits.table(), output.table(), output_slopes,
+                                           mixed, outer.data, gradients, sums},
+                            cycles(5));
     const Table logit_slopes = logits.differentiate(recorder, geometry_.sequences(), 1,
                                                     sequence_sums(sums), logit_count());
     if (!settings(kLogits).uses_stored) {
-      recorder.map_crews(crews, VarianceGradient{operands, logits.table(), logit_slopes, gradients},
-                         cycles(3));
+      recorder.map_workgroups(workgroups,
+                              VarianceGradient{operands, logits.table(), logit_slopes, gradients},
+                              cycles(3));
     }
     if (ports.param[1].wants_gradient) {
       recorder.map(geometry_.relative_count(),
-                   SumRelativeGradient{crews, geometry_.relative_count(),
+                   SumRelativeGradient{workgroups, geometry_.relative_count(),
                                        recorder.constant(orders.relative()), gradients.relative,
                                        recorder.accumulator(ports.param[1].diff)},
-                   crews.count, crews.count * crews.lanes);
+                   workgroups.count, workgroups.count * workgroups.lanes);
     }
 
     const Tensor<float> gradient = rows(gradients.projected);
@@ -260,7 +262,7 @@ class AxialAttentionLayer : public Layer {
   }
 
  private:
-  // Each crew holds a square of weights.
+  // Each workgroup holds a square of weights.
   static constexpr Index kMostPositions = 2048;
 
   const Params& own() const { return params().message("axial_attention_param"); }
@@ -305,7 +307,7 @@ class AxialAttentionLayer : public Layer {
     return {{sums, channels, 2 * channels, 1, channels}};
   }
 
-  void gather(Recorder& recorder, std::vector<int> order, Input from, Output to) const {
+  void gather(Recorder& recorder, std::vector<int> order, Input from, Epilogue to) const {
     order.resize(round_up(std::ssize(order), 4), -1);
     map_pixels(recorder, geometry_.items, {to.tensor.channels, area()}, to.tensor,
                GatherChannels{recorder.constant(order), from, to});
@@ -321,9 +323,9 @@ class AxialAttentionLayer : public Layer {
     });
   }
 
-  Crews crews(const Recorder& recorder, int blocks) const {
-    return recorder.backend()->crews(geometry_.quads(), geometry_.slots(blocks),
-                                     geometry_.length());
+  Workgroups workgroups(const Recorder& recorder, int blocks) const {
+    return recorder.backend()->workgroups(geometry_.quads(), geometry_.slots(blocks),
+                                          geometry_.length());
   }
 
   BatchNormSettings settings(Norm norm) const {

@@ -1,4 +1,4 @@
-// The kernels of axial attention. None stores a logit: each works them out again in its crew.
+// The kernels of axial attention. None stores a logit: each works them out again in its workgroup.
 //
 // `mixed` holds the two halves of the output before their batch norm: in each pixel the weighted
 // values of all heads, then the weighted rows of Rv.
@@ -14,20 +14,20 @@ struct MeasureLogits {
   Operands operands;
   float* sums;
 
-  template <class Crew>
-  CAFFE_INLINE void operator()(Crew& crew) const {
-    Sequences<Crew> s(crew, operands);
+  template <class Workgroup>
+  CAFFE_INLINE void operator()(Workgroup& workgroup) const {
+    Sequences<Workgroup> s(workgroup, operands);
     const Index length = s.geometry.length();
     s.each(2 * s.geometry.key_size, [&] {
-      typename Sequences<Crew>::Factors totals{}, squares{};
+      typename Sequences<Workgroup>::Factors totals{}, squares{};
       CAFFE_UNROLL
       for (int term = 0; term < kTerms; ++term) {
         s.each_tile(length, length, [&](Index i, Index j) {
           const auto tile = s.term_tile(term, i, j);
           // Sums within the tile first, which is both more exact and less of a chain.
-          Array<typename Crew::Value, 2> own[2] = {};
+          Array<typename Workgroup::Value, 2> own[2] = {};
           s.each_element([&](int x, int y) {
-            if (!s.exists(greater(i + x, j + y))) return;
+            if (!s.exists(max(i + x, j + y))) return;
             own[y % 2] = {own[y % 2][0] + tile[x][y], own[y % 2][1] + tile[x][y] * tile[x][y]};
           });
           totals[term] = totals[term] + (own[0][0] + own[1][0]);
@@ -58,9 +58,9 @@ struct Attend {
   float* mixed;
   float* weights;  // if given, gets each query's weights as its features
 
-  template <class Crew>
-  CAFFE_INLINE void operator()(Crew& crew) const {
-    Sequences<Crew> s(crew, operands);
+  template <class Workgroup>
+  CAFFE_INLINE void operator()(Workgroup& workgroup) const {
+    Sequences<Workgroup> s(workgroup, operands);
     const Index length = s.geometry.length(), size = 2 * s.geometry.key_size,
                 channels = s.geometry.channels();
     s.each(2 * size, [&] {
@@ -73,16 +73,16 @@ struct Attend {
                                       : s.template mix_relative<true>(i, size + c);
           s.each_element([&](int x, int y) {
             if (!s.exists(i + x)) return;
-            crew.scatter(mixed + half * channels / 2 + s.offset(i + x, c + y, channels), places,
-                         tile[x][y]);
+            workgroup.scatter(mixed + half * channels / 2 + s.offset(i + x, c + y, channels),
+                              places, tile[x][y]);
           });
         });
       }
       if (!weights) return;
       const Index row = 4 * s.geometry.head_quads * length;
       const auto rows = s.pixels(length, row);
-      crew.each(length, length, [&](Index j, Index i) {
-        crew.scatter(weights + s.offset(i, j, row), rows, s.weight(i, j));
+      workgroup.each(length, length, [&](Index j, Index i) {
+        workgroup.scatter(weights + s.offset(i, j, row), rows, s.weight(i, j));
       });
     });
   }
@@ -90,20 +90,20 @@ struct Attend {
 
 struct Gradients {
   float* projected;  // after its batch norm
-  float* relative;   // a sum for each crew and lane
+  float* relative;   // a sum for each workgroup and lane
 };
 
 // Takes the weights as the gradient of one term of the logits. Its products go into the second
 // block: the queries' and keys' from the content, then the queries' and the keys' from R.
-template <class Crew>
-CAFFE_INLINE void spread(Sequences<Crew>& s, int term, typename Crew::Value factor,
+template <class Workgroup>
+CAFFE_INLINE void spread(Sequences<Workgroup>& s, int term, typename Workgroup::Value factor,
                          float* relative_gradient) {
   const Index size = s.geometry.key_size;
   const auto keep = [&](int part, auto tile_at) {
     s.each_tile(s.geometry.length(), size, [&](Index position, Index c) {
       const auto tile = tile_at(position, c);
       s.each_element([&](int x, int y) {
-        s.crew.store(s.geometry.block_slot(1, position + x, part * size + c + y), tile[x][y]);
+        s.workgroup.store(s.geometry.block_slot(1, position + x, part * size + c + y), tile[x][y]);
       });
     });
   };
@@ -120,19 +120,19 @@ CAFFE_INLINE void spread(Sequences<Crew>& s, int term, typename Crew::Value fact
 }
 
 // Combines what `spread` left into the gradients of the queries and keys. Returns, for each term,
-// the crew member's part of the sum of the term times its gradient.
-template <bool Adds, class Crew>
-CAFFE_INLINE auto collect(Sequences<Crew>& s, typename Sequences<Crew>::Factors factors,
+// the workgroup member's part of the sum of the term times its gradient.
+template <bool Adds, class Workgroup>
+CAFFE_INLINE auto collect(Sequences<Workgroup>& s, typename Sequences<Workgroup>::Factors factors,
                           float* gradient) {
-  using Value = typename Crew::Value;
+  using Value = typename Workgroup::Value;
   const Index size = s.geometry.key_size, channels = s.geometry.channels();
   const auto places = s.pixels(s.geometry.features(), channels);
-  typename Sequences<Crew>::Factors sums{};
-  s.crew.each(size, s.geometry.length(), [&](Index c, Index i) {
+  typename Sequences<Workgroup>::Factors sums{};
+  s.workgroup.each(size, s.geometry.length(), [&](Index c, Index i) {
     const auto part = [&](int n) { return s.entry(1, i, n * size + c); };
     const auto put = [&](Index feature, Value value) {
       float* const to = gradient + s.offset(i, feature, channels);
-      s.crew.scatter(to, places, Adds ? value + s.crew.gather(to, places) : value);
+      s.workgroup.scatter(to, places, Adds ? value + s.workgroup.gather(to, places) : value);
     };
     const Value query = s.feature(i, c), key = s.feature(i, size + c);
     sums = {sums[0] + query * part(0), sums[1] + query * part(2), sums[2] + key * part(3)};
@@ -151,14 +151,15 @@ struct AttendGradient {
   Gradients gradients;
   float* sums;
 
-  template <class Crew>
-  CAFFE_INLINE void operator()(Crew& crew) const {
-    Sequences<Crew> s(crew, operands);
+  template <class Workgroup>
+  CAFFE_INLINE void operator()(Workgroup& workgroup) const {
+    Sequences<Workgroup> s(workgroup, operands);
     const Geometry& geometry = s.geometry;
     const Index length = geometry.length(), size = 2 * geometry.key_size,
                 channels = geometry.channels();
-    crew.each(geometry.relative_count(), 1, [&](Index i, Index) {
-      Crew::write(crew.own(gradients.relative, geometry.relative_count(), i), Crew::all(0));
+    workgroup.each(geometry.relative_count(), 1, [&](Index i, Index) {
+      Workgroup::write(workgroup.own(gradients.relative, geometry.relative_count(), i),
+                       Workgroup::all(0));
     });
     s.each(2 * size, [&] {
       const auto factors = s.of_terms(logit_norm, kFactor);
@@ -170,12 +171,13 @@ struct AttendGradient {
         const auto tile = s.template mix<false>(j, 1, c);
         s.each_element([&](int x, int y) {
           if (s.exists(j + x))
-            crew.scatter(gradients.projected + s.offset(j + x, size + c + y, channels), places,
-                         tile[x][y]);
+            workgroup.scatter(gradients.projected + s.offset(j + x, size + c + y, channels), places,
+                              tile[x][y]);
         });
       });
-      s.template add_relative_gradient<true>(gradients.relative, size, size, 1, size, Crew::all(1));
-      crew.sync();
+      s.template add_relative_gradient<true>(gradients.relative, size, size, 1, size,
+                                             Workgroup::all(1));
+      workgroup.sync();
 
       s.each_tile(length, length, [&](Index i, Index j) {
         const auto tile = s.sum(0, size, [&](auto total, Index c, int x, int y) {
@@ -186,11 +188,11 @@ struct AttendGradient {
           return s.weight(i + x, j + y) * (tile[x][y] - s.entry(1, i + x, 2 * size));
         });
       });
-      crew.sync();
+      workgroup.sync();
 
       CAFFE_UNROLL
       for (int term = 0; term < kTerms; ++term) spread(s, term, factors[term], gradients.relative);
-      crew.sync();
+      workgroup.sync();
       s.store_sums(sums, 0, {});  // a softmax's gradients add up to zero
       s.store_sums(sums, 1, collect<false>(s, factors, gradients.projected));
     });
@@ -199,8 +201,8 @@ struct AttendGradient {
  private:
   // The second block gets the gradient of `mixed`, and in its spare column the product of the two,
   // which the softmax's gradient needs.
-  template <class Crew>
-  CAFFE_INLINE void load_output_gradient(Sequences<Crew>& s) const {
+  template <class Workgroup>
+  CAFFE_INLINE void load_output_gradient(Sequences<Workgroup>& s) const {
     constexpr int kSlopeRows = kMean + 1;
     const Geometry& geometry = s.geometry;
     const Index size = 2 * geometry.key_size, channels = geometry.channels();
@@ -211,27 +213,28 @@ struct AttendGradient {
       s.load_coefficients(output_slopes.values + first, channels, kGradientCoefficients, kSlopeRows,
                           size, size, half * size);
     }
-    s.crew.sync();
+    s.workgroup.sync();
     const auto places = s.pixels(size, channels), outputs = s.pixels(size, channels / 2);
-    const auto live = s.crew.live(places);
-    s.crew.each(geometry.length(), 1, [&](Index i, Index) {
-      typename Crew::Value product{};
+    const auto live = s.workgroup.live(places);
+    s.workgroup.each(geometry.length(), 1, [&](Index i, Index) {
+      typename Workgroup::Value product{};
       CAFFE_UNROLL_ON_GPU(4)
       for (Index c = 0; c < size; ++c) {
-        const auto outer = s.crew.gather(output_gradient + s.offset(i, c, channels / 2), outputs);
+        const auto outer =
+            s.workgroup.gather(output_gradient + s.offset(i, c, channels / 2), outputs);
         CAFFE_UNROLL
         for (int half = 0; half < 2; ++half) {
           const Index feature = half * size + c;
           const auto value =
-              s.crew.gather(mixed + half * channels / 2 + s.offset(i, c, channels), places);
+              s.workgroup.gather(mixed + half * channels / 2 + s.offset(i, c, channels), places);
           const auto gradient =
               live * gradient_before_normalising(outer, value, s.coefficients(feature),
                                                  s.coefficients(feature, kSlopeRows));
-          s.crew.store(geometry.block_slot(1, i, feature), gradient);
+          s.workgroup.store(geometry.block_slot(1, i, feature), gradient);
           product = product + gradient * value;
         }
       }
-      s.crew.store(geometry.block_slot(1, i, 2 * size), product);
+      s.workgroup.store(geometry.block_slot(1, i, 2 * size), product);
     });
   }
 };
@@ -244,9 +247,9 @@ struct VarianceGradient {
   Table logit_norm, logit_slopes;
   Gradients gradients;
 
-  template <class Crew>
-  CAFFE_INLINE void operator()(Crew& crew) const {
-    Sequences<Crew> s(crew, operands);
+  template <class Workgroup>
+  CAFFE_INLINE void operator()(Workgroup& workgroup) const {
+    Sequences<Workgroup> s(workgroup, operands);
     const Index length = s.geometry.length();
     s.each(2 * s.geometry.key_size, [&] {
       const auto means = s.of_terms(logit_norm, kMean), slopes = s.of_terms(logit_slopes, kSlope);
@@ -256,9 +259,9 @@ struct VarianceGradient {
           const auto tile = s.term_tile(term, i, j);
           s.store_weights(i, j, [&](int x, int y) { return tile[x][y] - means[term]; });
         });
-        crew.sync();
-        spread(s, term, slopes[term] * crew.live(s.heads(1)), gradients.relative);
-        crew.sync();
+        workgroup.sync();
+        spread(s, term, slopes[term] * workgroup.live(s.heads(1)), gradients.relative);
+        workgroup.sync();
       }
       collect<true>(s, slopes, gradients.projected);
     });

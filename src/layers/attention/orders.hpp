@@ -77,7 +77,7 @@ struct Orders {
 
  private:
   Index feature(Index padded) const {
-    const Index part = lesser(padded / geometry.key_size, 2), c = padded - part * geometry.key_size;
+    const Index part = min(padded / geometry.key_size, 2), c = padded - part * geometry.key_size;
     return c < (part == 2 ? size : size / 2) ? part * size / 2 + c : -1;
   }
 

@@ -1,5 +1,5 @@
-// Position-sensitive attention within one sequence and head, in a crew's memory. With i a query's
-// position and j a key's, the three terms of a logit are
+// Position-sensitive attention within one sequence and head, in a workgroup's memory. With i a
+// query's position and j a key's, the three terms of a logit are
 //
 //   q[i] . k[j]        q[i] . Rq[i - j]        k[j] . Rk[i - j]
 //
@@ -8,7 +8,7 @@
 #pragma once
 
 #include "caffe/batch_statistics.hpp"
-#include "caffe/kernel/crew.hpp"
+#include "caffe/kernel/workgroup.hpp"
 
 namespace caffe::attention {
 
@@ -40,7 +40,7 @@ struct Geometry {
     return (2 * feature + 1) * padded_length() + offset;
   }
 
-  // A crew's memory: the weights, the batch norms' coefficients, and two blocks with a row for
+  // A workgroup's memory: the weights, the batch norms' coefficients, and two blocks with a row for
   // each position, of which only the backward pass needs the second.
   static constexpr int kBorder = 3, kCoefficients = 4;
   CAFFE_INLINE Index weight_slot(Index i, Index j) const {
@@ -64,35 +64,36 @@ struct Operands {
   const float* relative;
 };
 
-template <class Crew>
+template <class Workgroup>
 class Sequences {
  public:
-  using Value = typename Crew::Value;
-  using Places = typename Crew::Places;
+  using Value = typename Workgroup::Value;
+  using Places = typename Workgroup::Places;
   using Factors = Array<Value, kTerms>;
-  static constexpr int kRows = 4, kColumns = Crew::kTileColumns;
+  static constexpr int kRows = 4, kColumns = Workgroup::kTileColumns;
   using Tile = Array<Array<Value, kColumns>, kRows>;
 
-  CAFFE_INLINE Sequences(Crew& crew, const Operands& operands)
-      : crew(crew), geometry(operands.geometry), operands_(operands) {
-    crew.each(geometry.slots(1), 1, [&](Index slot, Index) { crew.store(slot, Value{}); });
-    crew.sync();
+  CAFFE_INLINE Sequences(Workgroup& workgroup, const Operands& operands)
+      : workgroup(workgroup), geometry(operands.geometry), operands_(operands) {
+    workgroup.each(geometry.slots(1), 1,
+                   [&](Index slot, Index) { workgroup.store(slot, Value{}); });
+    workgroup.sync();
   }
 
-  // Calls work() for each set of sequences that falls to the crew, with their first features
+  // Calls work() for each set of sequences that falls to the workgroup, with their first features
   // loaded.
   template <class Work>
   CAFFE_INLINE void each(Index features, Work work) {
-    for (first_ = crew.first; first_ < geometry.quads(); first_ += crew.stride) {
+    for (first_ = workgroup.first; first_ < geometry.quads(); first_ += workgroup.stride) {
       load_features(features);
       work();
-      crew.sync();
+      workgroup.sync();
     }
   }
 
   // In a tensor with `size` features for each head, and `channels` in a pixel.
   CAFFE_INLINE Places pixels(Index size, Index channels) const {
-    return crew.locate(first_, geometry.quads(), [&](Index quad) {
+    return workgroup.locate(first_, geometry.quads(), [&](Index quad) {
       return geometry.first_pixel(quotient(quad, geometry.head_quads)) * channels +
              modulo(quad, geometry.head_quads) * 4 * size;
     });
@@ -103,7 +104,7 @@ class Sequences {
 
   // In a table with `size` features for each head, and one row for each sequence if `row` is set.
   CAFFE_INLINE Places heads(Index size, Index row = 0) const {
-    return crew.locate(first_, geometry.quads(), [&](Index quad) {
+    return workgroup.locate(first_, geometry.quads(), [&](Index quad) {
       return quotient(quad, geometry.head_quads) * row +
              modulo(quad, geometry.head_quads) * 4 * size;
     });
@@ -113,8 +114,8 @@ class Sequences {
   CAFFE_INLINE Factors of_terms(Table table, int row) const {
     const float* const values = table.values + row * table.channels;
     const Places places = heads(kTerms);
-    return {crew.gather(values, places), crew.gather(values + 4, places),
-            crew.gather(values + 8, places)};
+    return {workgroup.gather(values, places), workgroup.gather(values + 4, places),
+            workgroup.gather(values + 8, places)};
   }
 
   // Leaves one of the two sums that the logits' batch norm takes, for each sequence.
@@ -123,18 +124,18 @@ class Sequences {
     const Places places = heads(kTerms, 2 * channels);
     CAFFE_UNROLL
     for (int term = 0; term < kTerms; ++term) {
-      const Value total = crew.sum(sums[term]);
-      crew.each(1, 1, [&](Index, Index) {
-        crew.scatter(to + which * channels + 4 * term, places, total);
+      const Value total = workgroup.sum(sums[term]);
+      workgroup.each(1, 1, [&](Index, Index) {
+        workgroup.scatter(to + which * channels + 4 * term, places, total);
       });
     }
   }
 
   CAFFE_INLINE Value weight(Index i, Index j) const {
-    return crew.load(geometry.weight_slot(i, j));
+    return workgroup.load(geometry.weight_slot(i, j));
   }
   CAFFE_INLINE Value entry(int block, Index position, Index feature) const {
-    return crew.load(geometry.block_slot(block, position, feature));
+    return workgroup.load(geometry.block_slot(block, position, feature));
   }
   CAFFE_INLINE Value feature(Index position, Index feature) const {
     return entry(0, position, feature);
@@ -146,9 +147,9 @@ class Sequences {
   // Calls visit(row, column) for the corner of each tile.
   template <class Visit>
   CAFFE_INLINE void each_tile(Index rows, Index columns, Visit visit) {
-    crew.each(ceil_div(rows, kRows), ceil_div(columns, kColumns),
-              [&](Index row, Index column)
-                  CAFFE_INLINE_LAMBDA { visit(kRows * row, kColumns * column); });
+    workgroup.each(ceil_div(rows, kRows), ceil_div(columns, kColumns),
+                   [&](Index row, Index column)
+                       CAFFE_INLINE_LAMBDA { visit(kRows * row, kColumns * column); });
   }
 
   template <class Visit>
@@ -181,7 +182,7 @@ class Sequences {
 
   CAFFE_INLINE Tile term_tile(int term, Index i, Index j) const {
     return sum(0, geometry.key_size, [&](Value total, Index c, int x, int y) {
-      return total + product(term, i + x, j + y, i - j + (x - y), c, Crew::all(1));
+      return total + product(term, i + x, j + y, i - j + (x - y), c, Workgroup::all(1));
     });
   }
 
@@ -193,8 +194,8 @@ class Sequences {
   template <class Of>
   CAFFE_INLINE void store_weights(Index i, Index j, Of value) const {
     each_element([&](int x, int y) {
-      crew.store(geometry.weight_slot(i + x, j + y),
-                 exists(greater(i + x, j + y)) ? value(x, y) : Value{});
+      workgroup.store(geometry.weight_slot(i + x, j + y),
+                      exists(max(i + x, j + y)) ? value(x, y) : Value{});
     });
   }
 
@@ -210,20 +211,20 @@ class Sequences {
       });
       store_weights(i, j, [&](int x, int y) { return logits[x][y]; });
     });
-    crew.sync();
-    crew.each(length, 1, [&](Index i, Index) {
+    workgroup.sync();
+    workgroup.each(length, 1, [&](Index i, Index) {
       const Index row = geometry.weight_slot(i, 0);
-      Value largest = crew.load(row), total{};
-      for (Index j = 1; j < length; ++j) largest = maximum(largest, crew.load(row + j));
+      Value largest = workgroup.load(row), total{};
+      for (Index j = 1; j < length; ++j) largest = maximum(largest, workgroup.load(row + j));
       for (Index j = 0; j < length; ++j) {
-        const Value power = exp_of_negative(crew.load(row + j) - largest);
-        crew.store(row + j, power);
+        const Value power = exp_of_negative(workgroup.load(row + j) - largest);
+        workgroup.store(row + j, power);
         total = total + power;
       }
-      const Value scale = Crew::all(1) / total;
-      for (Index j = 0; j < length; ++j) crew.store(row + j, crew.load(row + j) * scale);
+      const Value scale = Workgroup::all(1) / total;
+      for (Index j = 0; j < length; ++j) workgroup.store(row + j, workgroup.load(row + j) * scale);
     });
-    crew.sync();
+    workgroup.sync();
   }
 
   // Tiles of (position, feature): the weights times a block's features or R's, summed over the keys
@@ -253,15 +254,15 @@ class Sequences {
     each_tile(2 * middle, count, [&](Index diagonal, Index c) {
       const Index offset = diagonal - middle, lead = AtQuery ? offset : 1 - kRows - offset;
       const Tile tile =
-          sum(greater(lead, 0), lesser(length + lead + kRows - 1, length),
+          sum(max(lead, 0), min(length + lead + kRows - 1, length),
               [&](Value total, Index t, int x, int y) {
                 return total + (AtQuery ? weight(t, t - offset - x) : weight(t + offset + x, t)) *
                                    entry(block, t, column + c + y);
               });
       each_element([&](int x, int y) {
-        float* const to = crew.own(gradient, geometry.relative_count(),
-                                   geometry.relative_index(row + c + y, offset + x));
-        Crew::write(to, Crew::read(to) + tile[x][y] * factor);
+        float* const to = workgroup.own(gradient, geometry.relative_count(),
+                                        geometry.relative_index(row + c + y, offset + x));
+        Workgroup::write(to, Workgroup::read(to) + tile[x][y] * factor);
       });
     });
   }
@@ -270,18 +271,18 @@ class Sequences {
   CAFFE_INLINE void load_coefficients(const float* table, Index channels, int rows, int first_row,
                                       Index size, Index count, Index first = 0) {
     const Places places = heads(size);
-    crew.each(count, rows, [&](Index c, Index row) {
-      crew.store(geometry.coefficient_slot(first_row + row, first + c),
-                 crew.gather(table + row * channels + 4 * c, places));
+    workgroup.each(count, rows, [&](Index c, Index row) {
+      workgroup.store(geometry.coefficient_slot(first_row + row, first + c),
+                      workgroup.gather(table + row * channels + 4 * c, places));
     });
   }
   CAFFE_INLINE auto coefficients(Index feature, int first_row = 0) const {
     return [this, feature, first_row](int row) {
-      return crew.load(geometry.coefficient_slot(first_row + row, feature));
+      return workgroup.load(geometry.coefficient_slot(first_row + row, feature));
     };
   }
 
-  Crew& crew;
+  Workgroup& workgroup;
   const Geometry geometry;
 
  private:
@@ -289,13 +290,13 @@ class Sequences {
     const Index channels = geometry.channels();
     load_coefficients(operands_.projection_norm.values, channels, kShift + 1, 0,
                       geometry.features(), count);
-    crew.sync();
+    workgroup.sync();
     const Places places = pixels(geometry.features(), channels);
-    crew.each(count, geometry.length(), [&](Index c, Index i) {
-      const Value raw = crew.gather(operands_.projected + offset(i, c, channels), places);
-      crew.store(geometry.block_slot(0, i, c), normalised(raw, coefficients(c)));
+    workgroup.each(count, geometry.length(), [&](Index c, Index i) {
+      const Value raw = workgroup.gather(operands_.projected + offset(i, c, channels), places);
+      workgroup.store(geometry.block_slot(0, i, c), normalised(raw, coefficients(c)));
     });
-    crew.sync();
+    workgroup.sync();
   }
 
   const Operands& operands_;

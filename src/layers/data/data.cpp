@@ -66,10 +66,10 @@ struct AssembleBatch {
     const Index left = crop_offset(records.width, transform.width, random, 1);
     const bool flip = transform.mirror && random.below(2, 2);
 
-    for (Index y = part * band; y < lesser((part + 1) * band, transform.height); ++y) {
+    for (Index y = part * band; y < min((part + 1) * band, transform.height); ++y) {
       for (Index c = 0; c < records.channels; ++c) {
         for (Index first = 0; first < transform.width; first += team.size) {
-          const Index x = lesser(first + team.rank, transform.width - 1);  // spare lanes repeat
+          const Index x = min(first + team.rank, transform.width - 1);  // spare lanes repeat
           const Index column = left + (flip ? transform.width - 1 - x : x);
           images.data[images.offset(item, y * transform.width + x, c)] =
               value(record, c, y + top, column);
@@ -126,8 +126,8 @@ class DataLayer : public Layer {
     if (source().pixels) return;
     const Index batch_bytes = batch_ * source().bytes_of(shape_);
     const Index fitting =
-        lesser(kWindowBytes / batch_bytes, lesser(kWindowRecords, source().count) / batch_);
-    window_batches_ = source().shape_of ? 1 : greater(fitting, spec().passes_at_once);
+        min(kWindowBytes / batch_bytes, min(kWindowRecords, source().count) / batch_);
+    window_batches_ = source().shape_of ? 1 : max(fitting, spec().passes_at_once);
     if (pixels_ && pixels_->bytes() >= window_batches_ * batch_bytes) return;
     pixels_ = std::make_shared<Buffer>(window_batches_ * batch_bytes);
     labels_ = make_buffer(window_batches_ * batch_);
@@ -195,7 +195,7 @@ class DataLayer : public Layer {
   void read_transform(const Params& own) {
     const Shape& shape = shape_;
     const Index crop = own.integer("crop_size"), pad = own.integer("pad");
-    require(crop <= lesser(shape[1], shape[2]) + 2 * pad, "crop_size ", crop,
+    require(crop <= min(shape[1], shape[2]) + 2 * pad, "crop_size ", crop,
             " is larger than the images, of shape ", shape);
     std::vector<float> mean = spec().file_values;
     const int values = own.size("mean_value");
@@ -207,7 +207,7 @@ class DataLayer : public Layer {
     const Input layout = mean.empty() ? Input{nullptr, shape[0], 0, values > 1, 0}
                                       : Input{nullptr, shape[0], 0, shape.count(1), 1};
     for (int i = 0; i < values; ++i) mean.push_back(own.real("mean_value", i));
-    mean_ = make_buffer(greater(std::ssize(mean), 1));
+    mean_ = make_buffer(max(std::ssize(mean), 1));
     std::copy(mean.begin(), mean.end(), mean_->write());
     transform_ = {crop ? crop : shape[1],
                   crop ? crop : shape[2],

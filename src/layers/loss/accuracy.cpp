@@ -15,7 +15,7 @@ struct MarkCorrect {
   template <class Team>
   CAFFE_INLINE void operator()(Index position, Team team) const {
     const Index label = labels.checked(position, fault);
-    const float own = scores[axis.offset(position, greater(label, 0))];
+    const float own = scores[axis.offset(position, max(label, 0))];
     float rivals = 0;
     for (Index c = team.rank; c < axis.classes; c += team.size) {
       rivals += c != label && !(scores[axis.offset(position, c)] < own);
@@ -38,7 +38,7 @@ struct AccuracyOfClass {
     for (Index position = team.rank; position < positions; position += team.size) {
       if (labels[position] == c) ++members, hits += correct[position];
     }
-    const float accuracy = team.sum(hits) / greater(team.sum(members), 1.f);
+    const float accuracy = team.sum(hits) / max(team.sum(members), 1.f);
     if (team.rank == 0) accuracies[c] = accuracy;
   }
 };

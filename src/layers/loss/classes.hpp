@@ -25,7 +25,7 @@ struct SoftmaxOf {
   CAFFE_INLINE SoftmaxOf(const float* scores, ClassAxis axis, Index position, Team team)
       : first(scores + axis.offset(position, 0)), stride(axis.inner), largest(*first) {
     for (Index c = team.rank; c < axis.classes; c += team.size) {
-      largest = greater(largest, first[c * stride]);
+      largest = max(largest, first[c * stride]);
     }
     largest = team.max(largest);
     float total = 0;
@@ -95,7 +95,7 @@ inline constexpr float kLogFloor = 1e-20f;
 struct Divisor {
   const float* counted;
   float constant;
-  CAFFE_INLINE float value() const { return greater(counted ? *counted : constant, 1.f); }
+  CAFFE_INLINE float value() const { return max(counted ? *counted : constant, 1.f); }
 };
 
 struct StoreMean {
@@ -152,7 +152,7 @@ inline Divisor loss_divisor(Recorder& recorder, const Params& loss, std::string 
   if (loss.has("normalize")) mode = loss.flag("normalize") ? "VALID" : "BATCH_SIZE";
   if (loss.has("normalization")) mode = loss.string("normalization");
   if (mode == "VALID") return count_labels(recorder, axis, labels);
-  const Index items = axis.positions / greater(axis.inner, 1);
+  const Index items = axis.positions / max(axis.inner, 1);
   return {nullptr, float(mode == "FULL" ? axis.positions : mode == "BATCH_SIZE" ? items : 1)};
 }
 
@@ -175,7 +175,7 @@ class LabelledLossLayer : public Layer {
   Labels labels(const Ports& ports) const {
     return {ports.bottom[1].data, axis_.classes, false, 0};
   }
-  float per_item() const { return 1 / float(greater(axis_.positions, 1)); }
+  float per_item() const { return 1 / float(max(axis_.positions, 1)); }
 
   ClassAxis axis_{};
 };

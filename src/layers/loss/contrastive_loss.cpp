@@ -20,7 +20,7 @@ struct Contrast {
     squares = team.sum(squares);
     if (team.rank != 0) return;
     const float distance = sqrtf(squares),
-                shortfall = greater(margin - (squares_distance ? squares : distance), 0.f);
+                shortfall = max(margin - (squares_distance ? squares : distance), 0.f);
     const bool same = int(similar[pair]) != 0;
     losses[pair] = same ? squares : squares_distance ? shortfall : shortfall * shortfall;
     // Caffe's guard against a distance of zero.

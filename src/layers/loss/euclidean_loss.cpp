@@ -24,7 +24,7 @@ class EuclideanLossLayer : public Layer {
 
   void reshape(const Blobs& bottom, const Blobs& top) override {
     require_same_items(*bottom[0], *bottom[1]);
-    per_item_ = 1 / float(greater(bottom[0]->shape().size_or_one(0), 1));
+    per_item_ = 1 / float(max(bottom[0]->shape().size_or_one(0), 1));
     top[0]->reshape({});
   }
 

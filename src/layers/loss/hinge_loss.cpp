@@ -11,7 +11,7 @@ struct Margins {
   CAFFE_INLINE float sign(Index i) const {
     return labels[quotient(i, labels.classes)] == modulo(i, labels.classes) ? -1 : 1;
   }
-  CAFFE_INLINE float violation(Index i) const { return greater(1 + sign(i) * scores[i], 0.f); }
+  CAFFE_INLINE float violation(Index i) const { return max(1 + sign(i) * scores[i], 0.f); }
   CAFFE_INLINE float operator()(Index i) const {
     return violation(i) * (squared ? violation(i) : 1);
   }

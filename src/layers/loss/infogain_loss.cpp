@@ -15,11 +15,11 @@ struct Infogain {
   template <class Team>
   CAFFE_INLINE void operator()(Index position, Team team) const {
     const Index label = labels[position];
-    const float* const row = matrix + greater(label, 0) * axis.classes;
+    const float* const row = matrix + max(label, 0) * axis.classes;
     const SoftmaxOf softmax(scores, axis, position, team);
     float total = 0;
     for (Index c = team.rank; c < axis.classes; c += team.size) {
-      total += losses ? -row[c] * logf(greater(softmax[c], kLogFloor)) : row[c];
+      total += losses ? -row[c] * logf(max(softmax[c], kLogFloor)) : row[c];
     }
     total = team.sum(total);
     if (losses && team.rank == 0) losses[position] = label < 0 ? 0 : total;

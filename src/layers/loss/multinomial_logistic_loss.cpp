@@ -8,7 +8,7 @@ struct TrueClassProbability {
   Labels labels;
 
   CAFFE_INLINE float of(Index item) const {
-    return greater(probabilities[item * labels.classes + greater(labels[item], 0)], kLogFloor);
+    return max(probabilities[item * labels.classes + max(labels[item], 0)], kLogFloor);
   }
   CAFFE_INLINE float operator()(Index item) const { return -logf(of(item)); }
 };

@@ -16,7 +16,7 @@ struct CrossEntropy {
     const SoftmaxOf softmax(scores, axis, position, team);
     if (team.rank != 0) return;
     const Index label = labels.checked(position, fault);
-    losses[position] = label < 0 ? 0 : -logf(greater(softmax[label], kLeastProbability));
+    losses[position] = label < 0 ? 0 : -logf(max(softmax[label], kLeastProbability));
   }
 };
 

@@ -112,7 +112,7 @@ class LRNLayer : public Layer {
   void sum_neighbours(Recorder& recorder, const Port& port, const float* from, float* to) const {
     const Input view = port.read_data();
     const auto along = [&](Index size, Index inner, const float* source, float* target) {
-      const Index reach = lesser(own().integer("local_size") / 2, size - 1);
+      const Index reach = min(own().integer("local_size") / 2, size - 1);
       recorder.map(Extent{1, count_ / (size * inner), size * inner},
                    NeighbourSums{size, inner, reach, source, target}, 1, 4);
     };

@@ -59,7 +59,7 @@ class MVNLayer : public Layer {
     const int axis = own().flag("across_channels") ? 1 : 2;
     rows_ = shape.count(0, axis);
     length_ = shape.count(axis);
-    top[0]->reshape(shape.followed_by({1, 1, 1, 1}).slice(0, greater(shape.axes(), 4)));
+    top[0]->reshape(shape.followed_by({1, 1, 1, 1}).slice(0, max(shape.axes(), 4)));
   }
 
   void forward(Recorder& recorder, const Ports& ports) const override {

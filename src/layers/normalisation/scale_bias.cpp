@@ -77,7 +77,7 @@ class BroadcastLayer : public Layer {
   }
 
   void apply(Recorder& recorder, Input from, const Port* scale, const Port* shift,
-             Output to) const {
+             Epilogue to) const {
     map_pixels(
         recorder, items_, geometry_, to.tensor,
         Affine{from, nullptr, scale ? scale->data : nullptr, shift ? shift->data : nullptr, to});

@@ -41,7 +41,7 @@ struct Matrix {
 
   // From the upper triangle, row by row.
   static CAFFE_INLINE int packed(int a, int b) {
-    return lesser(a, b) * (7 - lesser(a, b)) / 2 + greater(a, b);
+    return min(a, b) * (7 - min(a, b)) / 2 + max(a, b);
   }
   static CAFFE_INLINE Matrix symmetric(const float* values) {
     return of([&](int a, int b) { return values[packed(a, b)]; });
@@ -75,7 +75,7 @@ struct Matrix {
       for (int b = 0; b <= a; ++b) {
         double rest = at[a][b];
         for (int k = 0; k < b; ++k) rest -= factor.at[a][k] * factor.at[b][k];
-        factor.at[a][b] = a == b ? sqrt(greater(rest, 0.) + eps) : rest / factor.at[b][b];
+        factor.at[a][b] = a == b ? sqrt(max(rest, 0.) + eps) : rest / factor.at[b][b];
       }
       for (int b = 0; b <= a; ++b) {
         double rest = a == b;
@@ -162,7 +162,7 @@ struct FindWhitening {
     const Matrix covariance = Matrix::of([&](int a, int b) {
       const double value =
           (products.at[a][b] - double(first[a]) * first[b] / norm.count) / norm.count;
-      return a == b ? greater(value, 0.) : value;
+      return a == b ? max(value, 0.) : value;
     });
     const auto keep = [&](float& total, double value) { total = decay * total + float(value); };
     for (int a = 0; a < 4; ++a) {
@@ -183,7 +183,7 @@ struct Whiten {
   Input from;
   Table table;
   const float* shift;
-  Output to;
+  Epilogue to;
 
   template <int L>
   CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
@@ -213,9 +213,8 @@ struct FindWhiteningGradient {
     // The gradient of a Cholesky factor, as in Murray's arXiv 1602.07527.
     const Matrix product = scale * of_scale;
     const Matrix inner =
-        norm.whitens
-            ? Matrix::of([&](int a, int b) { return product.at[greater(a, b)][lesser(a, b)]; })
-            : Matrix::scalar(product.trace());
+        norm.whitens ? Matrix::of([&](int a, int b) { return product.at[max(a, b)][min(a, b)]; })
+                     : Matrix::scalar(product.trace());
     const double weight = norm.count > 0 ? -1. / norm.count : 0;
     (whitening.transposed() * inner * whitening * Matrix::scalar(weight))
         .store_rows(table + kOfInput * channels + 4 * q, channels);
@@ -239,7 +238,7 @@ struct WhitenGradient {
   CAFFE_KERNEL;
   Input values, gradient;
   Table forward, backward;
-  Output to;
+  Epilogue to;
 
   template <int L>
   CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
@@ -295,7 +294,7 @@ class QuaternionBatchNormLayer : public Layer {
   BatchNormSettings settings() const { return BatchNormSettings::from(own(), phase(), channels_); }
 
   QuaternionNormalisation normalisation(const Ports& ports) const {
-    const Index count = settings().uses_stored ? 0 : ports.top[0].count() / greater(channels_, 1);
+    const Index count = settings().uses_stored ? 0 : ports.top[0].count() / max(channels_, 1);
     return {whitens(), channels_, float(count), ports.param[0].data};
   }
 
@@ -325,7 +324,7 @@ class QuaternionBatchNormLayer : public Layer {
     } else {
       find(RunningSums<float>{mean, variance, weight}, sum<Diagonals>(recorder, bottom, {x, x}), x);
     }
-    const Output y = ports.top[0].write_data();
+    const Epilogue y = ports.top[0].write_data();
     map_pixels(recorder, bottom.shape[0], bottom.geometry(), y.tensor,
                Whiten<Diagonals>{x, {ports.workspace, channels_}, ports.param[1].data, y});
   }
@@ -343,7 +342,7 @@ class QuaternionBatchNormLayer : public Layer {
                                        ports.param[1].accumulator(recorder), table},
                  1, 512);
     if (!bottom.wants_gradient) return;
-    const Output dx = bottom.write_diff();
+    const Epilogue dx = bottom.write_diff();
     map_pixels(
         recorder, bottom.shape[0], bottom.geometry(), dx.tensor,
         WhitenGradient<Diagonals>{x, dy, {ports.workspace, channels_}, {table, channels_}, dx});

@@ -50,7 +50,7 @@ class CropLayer : public Layer {
     }
     for (int i = 0; i < kMostCropAxes; ++i) {
       const int a = whole.axes() - 1 - i;
-      sizes_[i] = a < 0 ? 1 : greater(box[a], 1);
+      sizes_[i] = a < 0 ? 1 : max(box[a], 1);
       strides_[i] = a < 0 ? 0 : whole.count(a + 1);
     }
     extent_ = {1, box.count(0, box.axes() - 1), box.back()};

@@ -12,7 +12,7 @@ struct GatherRows {
   float* to;
 
   CAFFE_INLINE void operator()(Index, Index pick, Index i) const {
-    const Index row = greater(i == 0 ? rows.checked(pick, fault) : rows[pick], 0);
+    const Index row = max(i == 0 ? rows.checked(pick, fault) : rows[pick], 0);
     to[pick * length + i] = table[row * length + i] + (bias ? bias[i] : 0);
   }
 };

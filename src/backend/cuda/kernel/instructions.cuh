@@ -5,9 +5,9 @@
 
 namespace caffe::cuda {
 
-// Returns the block's index once the previous wave's results are visible, and lets the next wave's
-// blocks be set up meanwhile.
-CAFFE_INLINE unsigned begin_wave() {
+// Returns the block's index once the previous stage's results are visible, and lets the next
+// stage's blocks be set up meanwhile.
+CAFFE_INLINE unsigned begin_stage() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");

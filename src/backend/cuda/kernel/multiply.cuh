@@ -100,18 +100,17 @@ class WarpProduct {
         part_(part),
         first_row_(first_row),
         first_column_(first_column),
-        terms_(product.terms(lesser(first_row, product.rows() - 1), part)) {
+        terms_(product.terms(min(first_row, product.rows() - 1), part)) {
     CAFFE_UNROLL
     for (int i = 0; i < kRowLoads; ++i) {
-      rows_[i] = product.row(group, lesser(first_row + 8 * i + g_, product.rows() - 1));
+      rows_[i] = product.row(group, min(first_row + 8 * i + g_, product.rows() - 1));
     }
     const bool in_bounds = Product::kPacked || product.columns() % T.block_columns(A) == 0;
     CAFFE_UNROLL
     for (int j = 0; j < kColumnLoads; ++j) {
       const Index column =
           first_column + j / Sums::kLoads * Sums::kColumns + Sums::column(g_, j % Sums::kLoads);
-      columns_[j] =
-          product.column(group, in_bounds ? column : lesser(column, product.columns() - 1));
+      columns_[j] = product.column(group, in_bounds ? column : min(column, product.columns() - 1));
     }
   }
 
@@ -154,7 +153,7 @@ class WarpProduct {
     Operands operands;
     CAFFE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const auto term = product.term(terms_, lesser(first + 4 * half + t_, terms_.end - 1));
+      const auto term = product.term(terms_, min(first + 4 * half + t_, terms_.end - 1));
       CAFFE_UNROLL
       for (int i = 0; i < kRowLoads; ++i)
         operands.a[i / 2][2 * half + i % 2] = product.a(rows_[i], term);

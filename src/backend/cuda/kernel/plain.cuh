@@ -46,7 +46,7 @@ class PlainOperand {
   template <class Describe>
   CAFFE_INLINE PlainOperand(Index first, Index count, Describe describe) {
     CAFFE_UNROLL
-    for (int i = 0; i < kCopies; ++i) lines_[i] = describe(lesser(first + own(i), count - 1));
+    for (int i = 0; i < kCopies; ++i) lines_[i] = describe(min(first + own(i), count - 1));
   }
 
   // Calls take(line's number, line).
@@ -98,7 +98,7 @@ CAFFE_INLINE void multiply_plain(const PlainJob<Product>& job, unsigned block) {
     CAFFE_UNROLL_ON_GPU(1)
     for (int lane = 0; lane < in_quad; ++lane) {
       const Index index = first + lane * T.kDepth + own_depth;
-      const auto term = product.term(terms, lesser(index, terms.end - 1));
+      const auto term = product.term(terms, min(index, terms.end - 1));
       const auto put = [&](Quad* to, Quad value) {
         if (index >= terms.end) value = Quad{};
         if (in_quad == 1) *to = value;

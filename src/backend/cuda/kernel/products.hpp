@@ -97,7 +97,7 @@ struct CorrelationProduct {
     return round_up(shape().items, interleave) * window().targets();
   }
   CAFFE_INLINE Index columns() const { return layout.columns; }
-  CAFFE_INLINE int depth() const { return lesser(shape().source_channels(), 4); }
+  CAFFE_INLINE int depth() const { return min(shape().source_channels(), 4); }
 
   CAFFE_INLINE Input source(Index group) const {
     return product.source.group(group, shape().source_channels());
@@ -107,7 +107,7 @@ struct CorrelationProduct {
     const Index site = quotient(index, interleave), pixel = modulo(site, window().targets());
     const Index item = quotient(site, window().targets()) * interleave + modulo(index, interleave);
     const Window::Part origin = window().origin(window().target_at(pixel));
-    const Index offset = product.source.offset(lesser(item, shape().items - 1), origin.pixel, 0);
+    const Index offset = product.source.offset(min(item, shape().items - 1), origin.pixel, 0);
     return {item, pixel, source(group).data + offset, origin};
   }
 
@@ -214,7 +214,7 @@ struct WeightGradientProduct {
   CAFFE_INLINE int depth() const { return 1; }
 
   CAFFE_INLINE Row row(Index group, Index index) const {
-    const Index weight = lesser(index, layout.rows - 2);
+    const Index weight = min(index, layout.rows - 2);
     const Window::Part shift = window().shift(window().tap_at(quotient(weight, layout.inputs)));
     const Index channel = group * shape().inputs + modulo(weight, layout.inputs) * width();
     return {index > weight, product.input.data + product.input.offset(0, shift.pixel, channel),
@@ -229,7 +229,7 @@ struct WeightGradientProduct {
   CAFFE_INLINE Terms terms(Index /*first_row*/, Index part) const {
     const Index count = shape().items * window().targets();
     const Index each = round_up(ceil_div(count, layout.parts), 8);
-    return {part * each, lesser((part + 1) * each, count)};
+    return {part * each, min((part + 1) * each, count)};
   }
 
   CAFFE_INLINE Term term(const Terms&, Index index) const {

@@ -5,7 +5,7 @@
 
 namespace caffe::cuda {
 
-inline unsigned begin_wave() { return blockIdx.x; }
+inline unsigned begin_stage() { return blockIdx.x; }
 
 template <class T>
 T* shared_memory() {

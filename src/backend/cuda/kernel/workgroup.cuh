@@ -1,13 +1,13 @@
-// The GPU's side of caffe/kernel/crew.hpp.
+// The GPU's side of caffe/kernel/workgroup.hpp.
 #pragma once
 
 #include "backend/cuda/kernel/instructions.cuh"
-#include "caffe/kernel/crew.hpp"
+#include "caffe/kernel/workgroup.hpp"
 
 namespace caffe::cuda {
 
 template <int Lanes>
-class Crew {
+class Workgroup {
   static constexpr int kSharers = kGpuBlockThreads / Lanes, kWarps = kGpuBlockThreads / 32;
 
  public:
@@ -20,7 +20,7 @@ class Crew {
   };
 
   // `exchange` has a float for each warp and lane.
-  CAFFE_INLINE Crew(Index index, Index count, float* memory, float* exchange)
+  CAFFE_INLINE Workgroup(Index index, Index count, float* memory, float* exchange)
       : first(index * kQuads),
         stride(count * kQuads),
         index_(index),
@@ -63,7 +63,7 @@ class Crew {
   template <class OffsetOf>
   CAFFE_INLINE Places locate(Index first_quad, Index quads, OffsetOf offset_of) const {
     const Index quad = first_quad + lane_ / 4;
-    return {offset_of(lesser(quad, quads - 1)) + lane_ % 4, quad < quads};
+    return {offset_of(min(quad, quads - 1)) + lane_ % 4, quad < quads};
   }
   CAFFE_INLINE float gather(const float* base, Places places) const { return base[places.offset]; }
   CAFFE_INLINE void scatter(float* base, Places places, float value) const {
@@ -81,13 +81,13 @@ class Crew {
 };
 
 template <int Lanes, bool OnChip, class F>
-CAFFE_INLINE void map_crews(const CrewMap<F>& loop, unsigned block) {
+CAFFE_INLINE void map_workgroups(const WorkgroupMap<F>& loop, unsigned block) {
   float* const shared = shared_memory<float>();
-  Crew<Lanes> crew(
-      block, loop.crews.count,
-      OnChip ? shared + kGpuBlockThreads : loop.memory + block * spaced(loop.crews.slots) * Lanes,
-      shared);
-  loop.functor(crew);
+  Workgroup<Lanes> workgroup(block, loop.workgroups.count,
+                             OnChip ? shared + kGpuBlockThreads
+                                    : loop.memory + block * spaced(loop.workgroups.slots) * Lanes,
+                             shared);
+  loop.functor(workgroup);
 }
 
 }  // namespace caffe::cuda

@@ -1,24 +1,24 @@
-#include "backend/cuda/staging.hpp"
+#include "backend/cuda/pipelining.hpp"
 
-#include "backend/cuda/kernel/staged_products.hpp"
+#include "backend/cuda/kernel/pipelined_products.hpp"
 #include "caffe/error.hpp"
 
 namespace caffe::cuda {
 namespace {
 
-constexpr StagedTile kSquare{128, 128}, kTall{128, 64}, kWide{64, 128};
+constexpr PipelinedTile kSquare{128, 128}, kTall{128, 64}, kWide{64, 128};
 // A part of a weight gradient needs this many pixels to be worth its share of the partial sums.
 constexpr Index kLeastTermsInPart = 256;
 
 // In float32 each operand also has a remainder.
 int registers(const GpuOptions& options) { return options.tf32 ? 128 : 256; }
 
-Index blocks(StagedTile tile, Index rows, Index columns) {
+Index blocks(PipelinedTile tile, Index rows, Index columns) {
   return ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns);
 }
 
 // How many blocks the GPU runs at once.
-Index filling(StagedTile tile, const GpuOptions& options) {
+Index filling(PipelinedTile tile, const GpuOptions& options) {
   const GpuProperties& gpu = options.target;
   return gpu.multiprocessors * gpu.resident_blocks(tile.shared_bytes(), registers(options));
 }
@@ -26,15 +26,16 @@ Index filling(StagedTile tile, const GpuOptions& options) {
 // Quaternions lose their 8-multiplication form here, so they have to be wider to gain.
 bool is_wide(const Convolution& shape, const GpuProperties& gpu) {
   return has_tf32(gpu) && gpu.shared_bytes >= kSquare.shared_bytes() &&
-         lesser(shape.inputs, shape.outputs) >= (shape.filter.quaternion ? 128 : 32);
+         min(shape.inputs, shape.outputs) >= (shape.filter.quaternion ? 128 : 32);
 }
 
 template <class Product>
-void record(Recorder& recorder, const Product& product, StagedTile tile,
+void record(Recorder& recorder, const Product& product, PipelinedTile tile,
             const GpuOptions& options) {
-  const std::string entry = text("multiply_staged<", uses_tf32(options),
-                                 ", caffe::cuda::StagedTile{", tile.rows, ", ", tile.columns, "}>");
-  recorder.add(StagedJob<Product>{product}, {},
+  const std::string entry =
+      text("multiply_pipelined<", uses_tf32(options), ", caffe::cuda::PipelinedTile{", tile.rows,
+           ", ", tile.columns, "}>");
+  recorder.add(PipelinedJob<Product>{product}, {},
                {.entry = entry,
                 .blocks = BlockPlace::count(product, tile.rows, tile.columns),
                 .shared_bytes = tile.shared_bytes(),
@@ -45,7 +46,7 @@ void record(Recorder& recorder, const Product& product, StagedTile tile,
 
 Index phase_count(const Window& window, int a) {
   return window.transposed && window.axes[a].dilation == 1
-             ? lesser(window.axes[a].stride, window.target_size(a))
+             ? min(window.axes[a].stride, window.target_size(a))
              : 1;
 }
 
@@ -55,20 +56,20 @@ Index phase_count(const Window& window) {
 
 }  // namespace
 
-bool suits_staging(const Correlation& product, const GpuProperties& gpu) {
+bool suits_pipelining(const Correlation& product, const GpuProperties& gpu) {
   constexpr Index kMostPhases = 16;
   const Convolution& shape = product.shape;
   const Index phases = phase_count(shape.window),
               rows = shape.items * shape.window.targets() / phases;
   const auto& axes = shape.window.axes;
   return is_wide(shape, gpu) &&
-         axes[0].kernel + axes[1].kernel + axes[2].kernel <= StagedCorrelation::kMostTapBits &&
+         axes[0].kernel + axes[1].kernel + axes[2].kernel <= PipelinedCorrelation::kMostTapBits &&
          phases <= kMostPhases && has_aligned_quads(product.source, shape.source_channels()) &&
          rows >= 4 * kTall.rows &&
          2 * shape.groups * blocks(kTall, rows, shape.target_channels()) >= gpu.multiprocessors;
 }
 
-bool suits_staging(const WeightGradient& product, const GpuProperties& gpu) {
+bool suits_pipelining(const WeightGradient& product, const GpuProperties& gpu) {
   const Convolution& shape = product.shape;
   const Index most_parts = shape.items * shape.window.targets() / kLeastTermsInPart;
   return is_wide(shape, gpu) && has_aligned_quads(product.input, shape.inputs) &&
@@ -78,19 +79,19 @@ bool suits_staging(const WeightGradient& product, const GpuProperties& gpu) {
              gpu.multiprocessors;
 }
 
-void record_staged(Recorder& recorder, const Correlation& product, PackedWeights layout,
-                   const GpuOptions& options) {
+void record_pipelined(Recorder& recorder, const Correlation& product, PackedWeights layout,
+                      const GpuOptions& options) {
   const Window& window = product.shape.window;
   for (Index phase = 0; phase < phase_count(window); ++phase) {
     const Coordinates first = Window::unflatten(phase, phase_count(window, 0),
                                                 phase_count(window, 1), phase_count(window, 2));
-    StagedCorrelation job{product, layout, {}, {}};
+    PipelinedCorrelation job{product, layout, {}, {}};
     for (int a = 0; a < kSpatialAxes; ++a) {
       const Axis& axis = window.axes[a];
       const Index step = window.transposed && axis.dilation == 1 ? axis.stride : 1,
                   tap = (first[a] + axis.pad) % step;
       job.targets[a] = {first[a], ceil_div(window.target_size(a) - first[a], step), step};
-      job.taps[a] = {tap, ceil_div(greater(axis.kernel - tap, 0), step), step};
+      job.taps[a] = {tap, ceil_div(max(axis.kernel - tap, 0), step), step};
     }
     const bool fills_squares =
         round_up(job.columns(), 128) == round_up(job.columns(), 64) &&
@@ -99,17 +100,19 @@ void record_staged(Recorder& recorder, const Correlation& product, PackedWeights
   }
 }
 
-Backend::Partials record_staged(Recorder& recorder, const WeightGradient& product,
-                                const GpuOptions& options) {
-  StagedWeightGradient staged{
+Backend::Partials record_pipelined(Recorder& recorder, const WeightGradient& product,
+                                   const GpuOptions& options) {
+  PipelinedWeightGradient pipelined{
       {product, PartialSums::of(product.shape, Algebra::kReal, 1), nullptr}};
-  const StagedTile tile = staged.columns() <= 64 ? kTall : staged.rows() <= 64 ? kWide : kSquare;
-  const Index parts =
-      filling(tile, options) / (staged.groups() * blocks(tile, staged.rows(), staged.columns()));
-  staged.job.layout.parts = greater(lesser(parts, staged.terms() / kLeastTermsInPart), 1);
-  staged.job.partials = recorder.scratch(staged.job.layout.count());
-  record(recorder, staged, tile, options);
-  return {staged.job.layout, staged.job.partials, false};
+  const PipelinedTile tile = pipelined.columns() <= 64 ? kTall
+                             : pipelined.rows() <= 64  ? kWide
+                                                       : kSquare;
+  const Index parts = filling(tile, options) /
+                      (pipelined.groups() * blocks(tile, pipelined.rows(), pipelined.columns()));
+  pipelined.job.layout.parts = max(min(parts, pipelined.terms() / kLeastTermsInPart), 1);
+  pipelined.job.partials = recorder.scratch(pipelined.job.layout.count());
+  record(recorder, pipelined, tile, options);
+  return {pipelined.job.layout, pipelined.job.partials, false};
 }
 
 }  // namespace caffe::cuda

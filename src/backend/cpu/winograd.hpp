@@ -19,12 +19,12 @@ namespace caffe::cpu {
 inline constexpr int kPoints = 8;
 
 // With one tap there are no strips: each pixel is multiplied as it is.
-struct Strips {
+struct Winograd {
   Index taps = 1;
   Index sources = 0, targets = 0;  // pixels in a row
   Index pad = 0;                   // how far before its first target a strip's sources begin
 
-  static CAFFE_INLINE Strips along(const Window& window) {
+  static CAFFE_INLINE Winograd along(const Window& window) {
     const Axis& axis = window.axes[2];
     return {axis.kernel, window.source_size(2), window.target_size(2),
             window.transposed ? axis.kernel - 1 - axis.pad : axis.pad};
@@ -35,9 +35,7 @@ struct Strips {
   CAFFE_INLINE Index width() const { return points() + 1 - taps; }
   CAFFE_INLINE Index count() const { return ceil_div(targets, width()); }
   // A row of sources with the zeros that the strips reach on both sides.
-  CAFFE_INLINE Index bordered() const {
-    return used() ? greater(pad, 0) * 2 + sources + kPoints : 0;
-  }
+  CAFFE_INLINE Index bordered() const { return used() ? max(pad, 0) * 2 + sources + kPoints : 0; }
 
   // The window of each point's product, in which a strip is one pixel.
   CAFFE_INLINE Window applied_to(Window window) const {

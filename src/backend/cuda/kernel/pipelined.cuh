@@ -3,19 +3,19 @@
 #pragma once
 
 #include "backend/cuda/kernel/multiply.cuh"
-#include "backend/cuda/kernel/staged_products.hpp"
+#include "backend/cuda/kernel/pipelined_products.hpp"
 
 namespace caffe::cuda {
 
 // One operand's share of a stage. Both orders are permuted so that the quads which eight
 // neighbouring lanes read at once lie in different banks.
 template <int Lines, bool QuadsAlongTerms>
-class StagedOperand {
-  static constexpr int kCopies = Lines * StagedTile::kDepth / 4 / kGpuBlockThreads;
-  static constexpr int kAcross = QuadsAlongTerms ? StagedTile::kDepth / 4 : Lines / 4;
+class PipelinedOperand {
+  static constexpr int kCopies = Lines * PipelinedTile::kDepth / 4 / kGpuBlockThreads;
+  static constexpr int kAcross = QuadsAlongTerms ? PipelinedTile::kDepth / 4 : Lines / 4;
 
  public:
-  static constexpr int kTerms = QuadsAlongTerms ? StagedTile::kDepth / 4 : StagedTile::kDepth;
+  static constexpr int kTerms = QuadsAlongTerms ? PipelinedTile::kDepth / 4 : PipelinedTile::kDepth;
 
   // The line of this thread's i-th copy.
   static CAFFE_INLINE int line(int i) { return QuadsAlongTerms ? down(i) : 4 * across(); }
@@ -27,7 +27,7 @@ class StagedOperand {
     CAFFE_UNROLL
     for (int i = 0; i < kCopies; ++i) {
       const Index term = first + (QuadsAlongTerms ? across() : down(i));
-      const StagedQuad quad = product.find(line_of_copy(i), term);
+      const PipelinedQuad quad = product.find(line_of_copy(i), term);
       const bool exists = quad.exists && (!overhangs || term < product.terms());
       start_copy(to + slot(down(0), across()) + i * kGpuBlockThreads,
                  quad.tensor + (exists ? quad.offset : 0), exists);
@@ -81,8 +81,8 @@ struct SquareSums {
   }
 };
 
-template <bool Tf32, StagedTile T, class Product>
-CAFFE_INLINE void multiply_staged(const StagedJob<Product>& job, unsigned block) {
+template <bool Tf32, PipelinedTile T, class Product>
+CAFFE_INLINE void multiply_pipelined(const PipelinedJob<Product>& job, unsigned block) {
   constexpr bool kAlongTerms = Product::kQuadsAlongTerms;
   constexpr int kWarpsAcross = T.columns / 32, kSquares = T.rows * kWarpsAcross / kGpuBlockThreads;
   const Product& product = job.product;
@@ -90,8 +90,8 @@ CAFFE_INLINE void multiply_staged(const StagedJob<Product>& job, unsigned block)
   const Index first_row = place.first_row, first_column = place.first_column;
   const Index part = place.part, group = place.group;
 
-  using Rows = StagedOperand<T.rows, kAlongTerms>;
-  using Columns = StagedOperand<T.columns, kAlongTerms>;
+  using Rows = PipelinedOperand<T.rows, kAlongTerms>;
+  using Columns = PipelinedOperand<T.columns, kAlongTerms>;
   constexpr int kTerms = Rows::kTerms, kColumnsStart = T.rows * T.kDepth / 4;
   const Index steps = ceil_div(ceil_div(product.terms(), kTerms), product.parts());
   Quad* const memory = shared_memory<Quad>();
@@ -101,7 +101,7 @@ CAFFE_INLINE void multiply_staged(const StagedJob<Product>& job, unsigned block)
   using Row = typename Product::Row;
   Row* const table = reinterpret_cast<Row*>(memory + T.kStages * T.stage_quads());
   const Index described = first_row + (kAlongTerms ? threadIdx.x % T.rows : Rows::line(0));
-  const Row own = product.row(group, lesser(described, product.rows() - (kAlongTerms ? 1 : 4)));
+  const Row own = product.row(group, min(described, product.rows() - (kAlongTerms ? 1 : 4)));
   if constexpr (kAlongTerms) {
     if (threadIdx.x < T.rows) table[threadIdx.x] = own;
     __syncthreads();
@@ -110,7 +110,7 @@ CAFFE_INLINE void multiply_staged(const StagedJob<Product>& job, unsigned block)
   const auto column_of_copy = [&](int i) {
     // Packed weights may be read past their end.
     const Index column = first_column + Columns::line(i);
-    return product.column(group, kAlongTerms ? column : lesser(column, product.columns() - 4));
+    return product.column(group, kAlongTerms ? column : min(column, product.columns() - 4));
   };
 
   const auto fetch = [&](Index step, int stage) {

@@ -1,12 +1,12 @@
-// The CPU's side of kernel/crew.hpp.
+// The CPU's side of kernel/workgroup.hpp.
 #pragma once
 
-#include "caffe/kernel/crew.hpp"
+#include "caffe/kernel/workgroup.hpp"
 
 namespace caffe::cpu {
 
 template <int L>
-struct Crew {
+struct Workgroup {
   using Value = Pack<L>;
   static constexpr int kQuads = L / 4;
   // Of a tile of sums with four rows, which has to fit in the registers.
@@ -43,8 +43,7 @@ struct Crew {
   template <class OffsetOf>
   CAFFE_INLINE Places locate(Index first_quad, Index quads, OffsetOf offset_of) const {
     Places places{{}, quads - first_quad};
-    for (int q = 0; q < kQuads; ++q)
-      places.offsets[q] = offset_of(lesser(first_quad + q, quads - 1));
+    for (int q = 0; q < kQuads; ++q) places.offsets[q] = offset_of(min(first_quad + q, quads - 1));
     return places;
   }
 
@@ -86,13 +85,13 @@ struct Crew {
   }
 };
 
-// A unit is one crew.
+// A unit is one workgroup.
 template <int L, class F>
-CAFFE_INLINE void loop(const CrewMap<F>& map, Index begin, Index end) {
+CAFFE_INLINE void loop(const WorkgroupMap<F>& map, Index begin, Index end) {
   for (Index index = begin; index < end; ++index) {
-    Crew<L> crew{index, index * (L / 4), map.crews.count * (L / 4),
-                 map.memory + index * map.crews.slots * L};
-    map.functor(crew);
+    Workgroup<L> workgroup{index, index * (L / 4), map.workgroups.count * (L / 4),
+                           map.memory + index * map.workgroups.slots * L};
+    map.functor(workgroup);
   }
 }
 

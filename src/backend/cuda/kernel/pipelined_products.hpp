@@ -1,4 +1,4 @@
-// A convolution's products as real matrices of aligned quads, for staged.cuh to copy. Quaternion
+// A convolution's products as real matrices of aligned quads, for pipelined.cuh to copy. Quaternion
 // weights are expanded: at these sizes the tensor cores gain nothing from mixing.
 //
 // Each of the two operands has lines, the rows or columns of the result, and a product sums over
@@ -10,14 +10,14 @@
 namespace caffe::cuda {
 
 // Offsets take half the registers of pointers, and the large tile has none to spare.
-struct StagedQuad {
+struct PipelinedQuad {
   const float* tensor;
   Index offset;
   bool exists;  // otherwise it is zero
 };
 
 // Lines are target pixels and target channels. A term is a tap and a quad of source channels.
-struct StagedCorrelation {
+struct PipelinedCorrelation {
   Correlation product;  // with packed weights
   PackedWeights layout;
   // A strided input gradient is a job for each phase, so that no tap is wasted.
@@ -56,7 +56,7 @@ struct StagedCorrelation {
     return layout.offset(group, 0, index);
   }
 
-  CAFFE_INLINE StagedQuad find(const Row& row, Index term) const {
+  CAFFE_INLINE PipelinedQuad find(const Row& row, Index term) const {
     const Window& window = product.shape.window;
     const Coordinates tap = at(taps, quotient(term, layout.channels));
     const Window::Part shift = window.shift(tap);
@@ -69,7 +69,7 @@ struct StagedCorrelation {
             (row.taps & needed) == needed};
   }
 
-  CAFFE_INLINE StagedQuad find(Index column, Index term) const {
+  CAFFE_INLINE PipelinedQuad find(Index column, Index term) const {
     const Index tap = product.shape.window.tap_index(at(taps, quotient(term, layout.channels)));
     const Index packed_term = tap * layout.channels + modulo(term, layout.channels);
     return {product.weights, column + layout.offset(0, packed_term, 0), true};
@@ -97,8 +97,8 @@ struct StagedCorrelation {
 
   static CAFFE_INLINE Coordinates at(const Array<Range, kSpatialAxes>& ranges, Index flat) {
     // A phase may have no taps, and is then never asked for one.
-    Coordinates place = Window::unflatten(flat, ranges[0].count, greater(ranges[1].count, 1),
-                                          greater(ranges[2].count, 1));
+    Coordinates place =
+        Window::unflatten(flat, ranges[0].count, max(ranges[1].count, 1), max(ranges[2].count, 1));
     each_axis([&](int a) {
       place[a] = ranges[a].first + (ranges[a].count > 1 ? place[a] * ranges[a].step : 0);
     });
@@ -107,7 +107,7 @@ struct StagedCorrelation {
 };
 
 // Lines are (tap, input channel) and output channels, four to a quad. A term is an output pixel.
-struct StagedWeightGradient {
+struct PipelinedWeightGradient {
   WeightGradientProduct job;  // whose row for the bias stays unwritten
 
   static constexpr bool kQuadsAlongTerms = false;
@@ -131,13 +131,13 @@ struct StagedWeightGradient {
     return Index(job.column(group, index) - job.product.output_gradient.data);
   }
 
-  CAFFE_INLINE StagedQuad find(const Row& row, Index index) const {
+  CAFFE_INLINE PipelinedQuad find(const Row& row, Index index) const {
     const auto term = job.term({}, index);
     return {job.product.input.data, row.offset + term.input_offset,
             job.window().connects(term.origin, row.shift)};
   }
 
-  CAFFE_INLINE StagedQuad find(Index column, Index index) const {
+  CAFFE_INLINE PipelinedQuad find(Index column, Index index) const {
     return {job.product.output_gradient.data, column + job.term({}, index).gradient_offset, true};
   }
 
@@ -147,7 +147,7 @@ struct StagedWeightGradient {
 };
 
 // A block's tile. A stage is 32 reals deep, and each of the eight warps has 32 columns.
-struct StagedTile {
+struct PipelinedTile {
   int rows, columns;
 
   static constexpr int kStages = 3, kDepth = 32;
@@ -159,8 +159,8 @@ struct StagedTile {
 };
 
 template <class Product>
-struct StagedJob {
-  static constexpr const char* kSource = "backend/cuda/kernel/staged.cuh";
+struct PipelinedJob {
+  static constexpr const char* kSource = "backend/cuda/kernel/pipelined.cuh";
   Product product;
 };
 
