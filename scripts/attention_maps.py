@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 import caffe
 from caffe.data import images
 from caffe.data.cropping import Cropping
-from caffe.description import Description
-from caffe.errors import at_place
-from caffe.files import read_bytes
+from caffe.engine.description import Description
 from caffe.models.imagenet import DEVIATION, MEAN
 from caffe.proto.files import to_text
+from caffe.support.errors import at_place
+from caffe.support.files import read_bytes
 
 Array = NDArray[Any]
 

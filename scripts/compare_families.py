@@ -13,7 +13,6 @@ from pathlib import Path
 
 import caffe
 from caffe import models
-from caffe.device import has_gpu
 from caffe.models.resnets import BLOCKS, FAMILIES
 
 COLUMNS = (
@@ -102,7 +101,7 @@ def main() -> None:
     rows = [list(COLUMNS)]
     print("|", " | ".join(COLUMNS), "|\n|" + "---|" * len(COLUMNS))
     try:
-        if not options.cpu and has_gpu():
+        if not options.cpu and caffe.has_gpu():
             caffe.set_mode_gpu()
         for name in (
             f"{family}-{depth}" for depth in options.depths for family in options.families

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 import caffe
 from caffe import models
 from caffe.data import catalogue
-from caffe.device import has_gpu
-from caffe.solver import Scores
+from caffe.training.solver import Scores
 
 
 @dataclass
@@ -78,7 +77,7 @@ def draw_confusions(counts: NDArray[np.int64], classes: Sequence[str], title: st
 
 
 def train(family: str, options: argparse.Namespace) -> None:
-    if not options.cpu and has_gpu():
+    if not options.cpu and caffe.has_gpu():
         caffe.set_mode_gpu()
     if options.seed is not None:
         caffe.set_random_seed(options.seed)

@@ -6,8 +6,8 @@ import pytest
 
 import caffe
 from caffe import _core
-from caffe.device import has_gpu
-from caffe.logs import log
+from caffe.engine.device import has_gpu
+from caffe.support.logs import log
 
 if os.environ.get("EMULATE_GPU"):
     import emulator

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 import caffe
-from caffe import _core, device
+from caffe import _core
 from caffe import layers as L
+from caffe.engine import device
 from caffe.proto.files import to_text
 
 ROOT = Path(__file__).resolve().parents[1]

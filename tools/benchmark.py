@@ -14,8 +14,8 @@ import torch
 
 import caffe
 from benchmarks.measuring import limits
-from caffe import device
-from caffe.logs import log
+from caffe.engine import device
+from caffe.support.logs import log
 
 SUITES = (
     "study",

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import caffe
-from caffe.logs import log
+from caffe.support.logs import log
 
 # Runs under BVLC's Python: net, weights, inputs, output.
 FORWARD = """

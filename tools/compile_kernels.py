@@ -12,12 +12,12 @@ from collections.abc import Sequence
 
 from caffe import _core
 from caffe import layers as L
-from caffe.gpus import dotted
-from caffe.logs import log
+from caffe.engine.gpus import dotted
+from caffe.engine.nvrtc import Compiler
+from caffe.engine.selfcheck import FAMILIES, Gpu
+from caffe.engine.selfcheck.cases import Case, record_cases
 from caffe.net_spec import Top
-from caffe.nvrtc import Compiler
-from caffe.selfcheck import FAMILIES, Gpu
-from caffe.selfcheck.cases import Case, record_cases
+from caffe.support.logs import log
 from cards import CARDS
 
 # These get every family, and the rest only the kernels that depend on the card.

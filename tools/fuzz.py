@@ -20,8 +20,8 @@ from typing import Any
 
 import caffe
 from caffe import models
-from caffe.logs import log
 from caffe.proto import caffe_pb2
+from caffe.support.logs import log
 
 SECONDS = 10
 MOST_ELEMENTS = 200_000  # a larger net is loaded but not run, since it may rightly take long

@@ -55,7 +55,7 @@ STAGES = (
     _benchmark("random_nets", 120, "--modes eager --count 6"),
     _sanitizer("memcheck"),
     _sanitizer("racecheck"),
-    Stage("kernels", 180, [*_TEST, "-k", "gpu", "tests/test_kernel_choice.py"], _ONE_CORE_EACH),
+    Stage("kernels", 180, [*_TEST, "-k", "gpu", "tests/backend"], _ONE_CORE_EACH),
     Stage("tests", 600, [*_TEST, "-k", "gpu"], _ONE_CORE_EACH),
 )
 

@@ -3,7 +3,7 @@
 from caffe import io, proto
 from caffe._core import Blob, DivergedError, Error
 from caffe.classifier import Classifier
-from caffe.compatibility import (
+from caffe.engine.compatibility import (
     NCCL,
     Detector,
     Timer,
@@ -16,14 +16,15 @@ from caffe.compatibility import (
     solver_count,
     solver_rank,
 )
-from caffe.device import set_device, set_mode_cpu, set_mode_gpu, set_num_threads
-from caffe.installation import VERSION
-from caffe.layer import Layer
-from caffe.net import TEST, TRAIN, Net, layer_type_list
+from caffe.engine.device import has_gpu, set_device, set_mode_cpu, set_mode_gpu, set_num_threads
+from caffe.engine.layer import Layer
+from caffe.engine.net import TEST, TRAIN, Net, layer_type_list
+from caffe.engine.plugins import load_plugin
+from caffe.engine.seeds import set_random_seed
+from caffe.export.torch_weights import load_torch_weights
 from caffe.net_spec import NetSpec, layers, params, to_proto
-from caffe.plugins import load_plugin
-from caffe.seeds import set_random_seed
-from caffe.solver import (
+from caffe.support.installation import VERSION
+from caffe.training.solver import (
     AdaDeltaSolver,
     AdaGradSolver,
     AdamSolver,
@@ -34,7 +35,6 @@ from caffe.solver import (
     Solver,
     get_solver,
 )
-from caffe.torch_weights import load_torch_weights
 
 __version__ = VERSION
 
@@ -60,6 +60,7 @@ __all__ = [
     "Solver",
     "Timer",
     "get_solver",
+    "has_gpu",
     "has_nccl",
     "init_log",
     "io",

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from numpy.typing import ArrayLike
 
 from caffe import io
-from caffe.files import StrPath
-from caffe.net import TEST, Net
+from caffe.engine.net import TEST, Net
+from caffe.support.files import StrPath
 
 
 class Classifier(Net):

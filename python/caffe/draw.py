@@ -6,10 +6,10 @@ from typing import Any
 import pydot
 
 from caffe._core import Error
-from caffe.description import may_run_in
-from caffe.files import StrPath, write_new
+from caffe.engine.description import may_run_in
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.upgrade import upgrade_net
+from caffe.support.files import StrPath, write_new
 
 _QUATERNION_TYPES = {"ModReLU", "PHM", "PHMConvolution", "QFC", "QIP", "FQReLU", "SQReLU"}
 _COLOURS = {

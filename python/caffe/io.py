@@ -7,8 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from caffe.data.images import decode
-from caffe.errors import at_place
-from caffe.files import StrPath, read_bytes
 from caffe.proto import caffe_pb2
 from caffe.proto.arrays import (
     array_to_blobproto,
@@ -18,6 +16,8 @@ from caffe.proto.arrays import (
     blobprotovector_str_to_arraylist,
     datum_to_array,
 )
+from caffe.support.errors import at_place
+from caffe.support.files import StrPath, read_bytes
 
 __all__ = [
     "Transformer",

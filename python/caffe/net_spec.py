@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from caffe._core import Error
-from caffe.errors import suggestion
 from caffe.proto import Message, caffe_pb2
+from caffe.support.errors import suggestion
 
 _LAYER_FIELDS = caffe_pb2.LayerParameter.DESCRIPTOR.fields_by_name
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from cuda.pathfinder import find_nvidia_header_directory
 
-import caffe.nvrtc
-from caffe.installation import INCLUDE_FOLDER, sources_digest
+import caffe.engine.nvrtc
+from caffe.support.installation import INCLUDE_FOLDER, sources_digest
 from cards import CARDS
 
 HERE = Path(__file__).parent
@@ -47,7 +47,7 @@ def build(source, *flags, first=()):
     return library
 
 
-class Compiler(caffe.nvrtc.Compiler):
+class Compiler(caffe.engine.nvrtc.Compiler):
     first = ()
 
     def __init__(self, architecture, ptx=False):
@@ -90,7 +90,7 @@ def install(card="H100"):
     for name in LIMITS:
         setattr(machine, name, getattr(CARDS[card], name))
     machine.memory_bytes = 8 << 30
-    caffe.nvrtc.Compiler = Compiler
+    caffe.engine.nvrtc.Compiler = Compiler
     return machine
 
 

@@ -9,8 +9,9 @@ from unittest import mock
 import caffe
 from benchmarks import study, subjects
 from benchmarks.measuring import Table
-from caffe import _core, device, models
-from caffe.nvrtc import Compiler
+from caffe import _core, models
+from caffe.engine import device
+from caffe.engine.nvrtc import Compiler
 from cards import CARDS
 
 MODELS = ("mnist/FQReLU-QFC-1", "cifar10/FQReLU-QIP-1", "imagenet/resnet-26", "imagenet/repaa-26")

@@ -9,7 +9,8 @@ import onnxruntime
 import caffe
 from benchmarks import subjects
 from benchmarks.measuring import Table, repeated, scaled, seconds_each, share_of_limit
-from caffe import _core, device, models
+from caffe import _core, models
+from caffe.engine import device
 from caffe.export import export
 
 DEFAULT = [name for name, model in models.MODELS.items() if model.is_quaternion] + [

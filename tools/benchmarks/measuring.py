@@ -15,9 +15,9 @@ from unittest import mock
 import torch
 
 import caffe
-from caffe import device
 from caffe import layers as L
 from caffe.cli.describe import multiply_adds
+from caffe.engine import device
 
 TRIALS = 5
 TRIAL_SECONDS = 0.15

@@ -10,7 +10,7 @@ import caffe
 from benchmarks import subjects
 from benchmarks.measuring import Table, repeated, scaled, seconds_each
 from benchmarks.whole_nets import Case, compare
-from caffe.description import Description
+from caffe.engine.description import Description
 from caffe.export.deployed import without_training
 from caffe.proto import caffe_pb2
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from caffe._core import Error
 from caffe.cli.arguments import parse
-from caffe.plugins import load_plugin
+from caffe.engine.plugins import load_plugin
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

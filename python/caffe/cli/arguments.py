@@ -12,7 +12,7 @@ from caffe.cli import check, converters, describe, evaluate, plot, prepare, trai
 from caffe.cli.devices import query_devices
 from caffe.data.catalogue import DATA_SETS
 from caffe.data.folders import IMAGENET300K
-from caffe.errors import suggestion
+from caffe.support.errors import suggestion
 
 _SWITCHES = ("gray", "shuffle", "check_size", "encoded")
 _UPGRADES = ("upgrade_net_proto_text", "upgrade_net_proto_binary", "upgrade_solver_proto_text")

@@ -4,8 +4,8 @@ import argparse
 import time
 from functools import partial
 
-from caffe import device, selfcheck
 from caffe._core import Error
+from caffe.engine import device, selfcheck
 
 
 def check(options: argparse.Namespace) -> None:

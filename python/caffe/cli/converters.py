@@ -7,21 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from caffe import device
 from caffe._core import Blob, Error
 from caffe.cli.flags import listed
 from caffe.data import images
 from caffe.data.databases import Entries, creating_database
 from caffe.data.readers import DatabaseReader
-from caffe.description import Description
-from caffe.errors import at_place, suggestion
-from caffe.files import read_bytes, write_new
-from caffe.logs import log
-from caffe.net import TEST, Net
+from caffe.engine import device
+from caffe.engine.description import Description
+from caffe.engine.net import TEST, Net
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import array_to_datum
 from caffe.proto.files import read_binary, read_text, to_text
 from caffe.proto.upgrade import upgrade_net, upgrade_solver
+from caffe.support.errors import at_place, suggestion
+from caffe.support.files import read_bytes, write_new
+from caffe.support.logs import log
 
 
 def _image_datum(path: str, label: int, options: argparse.Namespace) -> Message:

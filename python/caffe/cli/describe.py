@@ -4,8 +4,8 @@ import argparse
 import math
 
 from caffe.cli.flags import listed, required
-from caffe.description import Description
-from caffe.net import TEST, TRAIN, Net
+from caffe.engine.description import Description
+from caffe.engine.net import TEST, TRAIN, Net
 
 
 def multiply_adds(net: Net, index: int) -> int:

@@ -2,11 +2,12 @@
 
 import argparse
 
-from caffe import _core, device, gpus
+from caffe import _core
 from caffe._core import Error
-from caffe.compatibility import ONE_GPU
-from caffe.logs import log
+from caffe.engine import device, gpus
+from caffe.engine.compatibility import ONE_GPU
 from caffe.proto import Message, caffe_pb2
+from caffe.support.logs import log
 
 
 def _use_gpu(ordinal: int) -> str:

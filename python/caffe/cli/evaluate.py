@@ -10,8 +10,8 @@ import numpy as np
 from caffe._core import Error
 from caffe.cli.devices import choose_device
 from caffe.cli.flags import listed, required
-from caffe.logs import describe_output, log
-from caffe.net import TEST, TRAIN, Net
+from caffe.engine.net import TEST, TRAIN, Net
+from caffe.support.logs import describe_output, log
 
 
 def _open_net(options: argparse.Namespace, phase: int) -> Net:

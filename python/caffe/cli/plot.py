@@ -7,8 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from caffe._core import Error
-from caffe.files import read_lines, write_new
-from caffe.tables import to_csv
+from caffe.support.files import read_lines, write_new
+from caffe.support.tables import to_csv
 
 # The points of each curve, by net and name.
 Curves = dict[tuple[str, str], dict[int, float]]

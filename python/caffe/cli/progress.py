@@ -12,8 +12,8 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
-from caffe.logs import log
-from caffe.solver import Monitor, Scores, Solver
+from caffe.support.logs import log
+from caffe.training.solver import Monitor, Scores, Solver
 
 _STATUS = "loss {loss}  accuracy {accuracy}  {speed} images/s"
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from caffe._core import Error
 from caffe.cli.devices import choose_device
 from caffe.cli.flags import listed, required
-from caffe.logs import log
 from caffe.proto import caffe_pb2
-from caffe.solver import Monitor, Solver
-from caffe.solver_settings import SolverSettings
+from caffe.support.logs import log
+from caffe.training.settings import SolverSettings
+from caffe.training.solver import Monitor, Solver
 
 
 class _SnapshotRequests(Monitor):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from caffe._core import Error
-from caffe.errors import suggestion
+from caffe.support.errors import suggestion
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from caffe._core import Error
 from caffe.data.catalogue import DataSet
-from caffe.logs import log
+from caffe.support.logs import log
 
 
 class _Bar:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caffe._core import Error
-from caffe.files import cache_folder, read_utf8, write_new
+from caffe.support.files import cache_folder, read_utf8, write_new
 
 IMAGENET300K = "imagenet300k"
 IMAGES_PER_CLASS = 300

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe._core import Error
-from caffe.files import read_lines
+from caffe.support.files import read_lines
 
 MOST_RESIZED_PIXELS = 1 << 26
 

@@ -10,7 +10,7 @@ import numpy as np
 from caffe._core import Error
 from caffe.data import catalogue, official
 from caffe.data.official import Split
-from caffe.files import cache_folder, replacing
+from caffe.support.files import cache_folder, replacing
 
 
 def folder_of(name: str) -> Path:

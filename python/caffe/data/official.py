@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from caffe._core import Error
 from caffe.data.catalogue import DataSet
-from caffe.files import read_bytes
+from caffe.support.files import read_bytes
 
 Split = tuple[NDArray[np.uint8], NDArray[np.uint8]]
 

@@ -13,10 +13,10 @@ from caffe._core import ColourOrder, Error
 from caffe.data import images
 from caffe.data.databases import open_database
 from caffe.data.folders import Listing
-from caffe.errors import at_place
-from caffe.files import read_bytes
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import array_to_datum, datum_to_array
+from caffe.support.errors import at_place
+from caffe.support.files import read_bytes
 
 Record = tuple[NDArray[Any], int]
 

@@ -19,10 +19,10 @@ from caffe.data import folders, named
 from caffe.data.cropping import Cropping
 from caffe.data.prefetch import Prefetcher
 from caffe.data.readers import ArrayReader, DatabaseReader, FolderReader, ImageListReader, Reader
-from caffe.errors import at_place
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import blobproto_to_array
 from caffe.proto.files import read_binary
+from caffe.support.errors import at_place
 
 NAMED_PREFIX = "dataset:"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from caffe._core import Error
 from caffe.export.deployed import deploy
 from caffe.export.real import as_real
-from caffe.files import StrPath, write_all
+from caffe.support.files import StrPath, write_all
 
 __all__ = ["export"]
 

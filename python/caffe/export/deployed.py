@@ -6,17 +6,18 @@ from typing import Any, NoReturn
 
 from numpy.typing import NDArray
 
-from caffe import _core, device
+from caffe import _core
 from caffe._core import ColourOrder, Error
 from caffe.data.sources import open_records
-from caffe.description import Description
-from caffe.errors import at_place
-from caffe.files import StrPath
-from caffe.logs import log
-from caffe.net import TEST, Net
+from caffe.engine import device
+from caffe.engine.description import Description
+from caffe.engine.net import TEST, Net
+from caffe.engine.weights import load_weights
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block
-from caffe.weights import load_weights
+from caffe.support.errors import at_place
+from caffe.support.files import StrPath
+from caffe.support.logs import log
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]

@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-import caffe
 from caffe._core import Error
 from caffe.export import onnx_quaternions
 from caffe.export.deployed import Deployed, Layer, check_size
 from caffe.export.onnx_nodes import Nodes, Operand
 from caffe.export.real import mean_of, uses_batch_statistics
 from caffe.export.windows import pooling_axes, sizes
+from caffe.support.installation import VERSION
 
 OPSET, IR_VERSION = 17, 8
 
@@ -215,7 +215,7 @@ def files(net: Deployed) -> dict[str, bytes]:
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="qcaffe",
-        producer_version=caffe.__version__,
+        producer_version=VERSION,
     )
     content = model.SerializeToString()
     try:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from caffe._core import Error
-from caffe.errors import suggestion
 from caffe.models import imagenet, qcnn
 from caffe.models.project import Project
 from caffe.models.qcnn import INITIALISATIONS, MODELS
 from caffe.models.resnets import RESNETS
+from caffe.support.errors import suggestion
 
 __all__ = ["INITIALISATIONS", "MODELS", "NAMES", "RESNETS", "Project", "build"]
 

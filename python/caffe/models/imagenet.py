@@ -9,10 +9,10 @@ from typing import Any
 from caffe._core import Error
 from caffe.data import catalogue, folders
 from caffe.data.sources import NAMED_PREFIX
-from caffe.errors import suggestion
 from caffe.models import parts, resnets
 from caffe.models.project import Project
 from caffe.proto import Message, caffe_pb2
+from caffe.support.errors import suggestion
 
 IMAGE_SIZE, BATCH, MOST_TEST_BATCH = 224, 10, 50
 EPOCHS, REPAA_EPOCHS, WARM_UP_EPOCHS, STEP_EPOCHS = 150, 90, 10, (20, 40, 70)

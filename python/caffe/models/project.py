@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from caffe.files import StrPath, write_all
 from caffe.proto import Message
 from caffe.proto.files import to_text
+from caffe.support.files import StrPath, write_all
 
 
 @dataclass

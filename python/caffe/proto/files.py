@@ -8,9 +8,9 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from caffe._core import Error
-from caffe.errors import suggestion
-from caffe.files import StrPath, read_bytes, read_utf8, write_new
 from caffe.proto import Message, caffe_pb2
+from caffe.support.errors import suggestion
+from caffe.support.files import StrPath, read_bytes, read_utf8, write_new
 
 MOST_NESTING = 32
 MOST_LAYERS = 100_000

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from caffe.files import StrPath
 from caffe.study.design import Design
 from caffe.study.estimate import estimate_seconds
 from caffe.study.loading import load_design
 from caffe.study.scheduling import Resources, run
+from caffe.support.files import StrPath
 
 __all__ = ["Design", "Resources", "estimate_seconds", "load_design", "run", "write_report"]
 

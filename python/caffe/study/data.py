@@ -14,8 +14,8 @@ from caffe import _core
 from caffe._core import ColourOrder, Error
 from caffe.data import catalogue, folders, images, named, sources
 from caffe.data.readers import DatabaseReader
-from caffe.errors import at_place, suggestion
-from caffe.files import read_bytes
+from caffe.support.errors import at_place, suggestion
+from caffe.support.files import read_bytes
 
 Split = tuple[NDArray[Any], NDArray[Any]]
 

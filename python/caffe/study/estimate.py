@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from caffe.logs import only_warnings
 from caffe.proto import caffe_pb2
 from caffe.proto.files import parse_text
 from caffe.study.design import Design, Run
 from caffe.study.scheduling import Resources
 from caffe.study.training import Trainer, evaluated_epochs
+from caffe.support.logs import only_warnings
 
 _SAMPLE_SECONDS = 0.25
 

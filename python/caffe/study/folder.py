@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from caffe._core import Error
-from caffe.files import read_utf8, write_new
 from caffe.study.design import Design, Run
-from caffe.tables import to_csv
+from caffe.support.files import read_utf8, write_new
+from caffe.support.tables import to_csv
 
 if TYPE_CHECKING:
     from caffe.study.training import Result

@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from caffe._core import Error
-from caffe.description import Description
-from caffe.errors import at_place, suggestion
-from caffe.files import StrPath, read_utf8
+from caffe.engine.description import Description
 from caffe.net_spec import NetSpec
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block, parse_text, to_text
@@ -24,6 +22,8 @@ from caffe.study.design import Cell, Design
 from caffe.study.folder import COLUMNS
 from caffe.study.presets import PRESETS, load_preset
 from caffe.study.templates import fit_schedule
+from caffe.support.errors import at_place, suggestion
+from caffe.support.files import StrPath, read_utf8
 
 MOST_RUNS = 100_000
 

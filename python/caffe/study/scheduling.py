@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
-from caffe import _core, device
-from caffe.files import StrPath
-from caffe.logs import only_warnings
+from caffe import _core
+from caffe.engine import device
 from caffe.study.data import StudyData
 from caffe.study.design import Design, Run
 from caffe.study.folder import Row, StudyFolder
 from caffe.study.training import Result, check, train
+from caffe.support.files import StrPath
+from caffe.support.logs import only_warnings
 
 # More runs than this at once do not make an H100 any faster.
 RUNS_PER_GPU = 8

@@ -3,7 +3,7 @@
 import math
 
 from caffe._core import Error
-from caffe.description import may_run_in
+from caffe.engine.description import may_run_in
 from caffe.proto import Message, caffe_pb2
 from caffe.study.data import StudyData
 

@@ -8,20 +8,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from caffe import _core, device, weights
+from caffe import _core
 from caffe._core import Error
-from caffe.description import Description
-from caffe.errors import at_place
-from caffe.files import cache_folder, write_new
-from caffe.net import TEST, TRAIN, Net
-from caffe.plugins import load_plugin
+from caffe.engine import device, weights
+from caffe.engine.description import Description
+from caffe.engine.net import TEST, TRAIN, Net
+from caffe.engine.plugins import load_plugin
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block, parse_text
-from caffe.solver import DivergedError, Monitor, Solver
-from caffe.solver_settings import SolverSettings, check_solver
 from caffe.study.data import StudyData
 from caffe.study.design import Run, digest
 from caffe.study.templates import batch_size, data_layers, epoch_length
+from caffe.support.errors import at_place
+from caffe.support.files import cache_folder, write_new
+from caffe.training.settings import SolverSettings, check_solver
+from caffe.training.solver import DivergedError, Monitor, Solver
 
 Point = dict[str, float]
 

@@ -14,11 +14,11 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from caffe.files import write_new
 from caffe.study.presets import FACTORS
 from caffe.study.report import anova, figures, paper, tukey, wording
 from caffe.study.report.results import Results, read_results
-from caffe.tables import to_csv
+from caffe.support.files import write_new
+from caffe.support.tables import to_csv
 
 _RIVALS_OF_BASELINES = 5
 

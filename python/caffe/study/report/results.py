@@ -12,10 +12,10 @@ from typing import Any
 import pandas as pd
 
 from caffe._core import Error
-from caffe.errors import suggestion
-from caffe.files import read_utf8
 from caffe.study import folder
-from caffe.tables import from_cell
+from caffe.support.errors import suggestion
+from caffe.support.files import read_utf8
+from caffe.support.tables import from_cell
 
 MOST_CELLS = 1000
 _USUAL_RESPONSE = "test_accuracy"

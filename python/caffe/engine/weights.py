@@ -1,0 +1,129 @@
+"""Copies between a net's parameters and a caffemodel, binary or HDF5."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caffe._core import Blob, Error
+from caffe.proto import Message, caffe_pb2
+from caffe.proto.arrays import blobproto_to_array, has_old_shape
+from caffe.proto.files import read_binary
+from caffe.support.errors import at_place, some_of
+from caffe.support.files import StrPath
+from caffe.support.hdf5 import is_hdf5, open_hdf5
+from caffe.support.logs import log
+
+Assignments = list[tuple[Blob, NDArray[np.float32]]]
+Parameters = Mapping[str, Sequence[Blob]]
+
+
+@dataclass
+class Stored:
+    values: NDArray[np.float32]
+    has_old_shape: bool = False  # four axes, padded with ones on the left
+
+    @staticmethod
+    def of(blob: Message) -> "Stored":
+        return Stored(blobproto_to_array(blob), has_old_shape(blob))
+
+
+def numbered_arrays(group: Any) -> list[Stored | None]:
+    """The arrays 0, 1, ... of an HDF5 group, with None for those that are absent."""
+    count = max(
+        (int(name) + 1 for name in map(os.fsdecode, group) if name.isdecimal() and len(name) < 7),
+        default=0,
+    )
+    return [
+        Stored(np.asarray(group[str(i)], np.float32)) if str(i) in group else None
+        for i in range(count)
+    ]
+
+
+def match_blobs(stored: Sequence[Stored | None], blobs: Sequence[Blob]) -> Assignments:
+    """Pair each blob with its stored values, or refuse if any does not fit."""
+    if len(stored) != len(blobs):
+        raise Error(f"the file has {len(stored)} blobs where the net has {len(blobs)}")
+    pairs = []
+    for index, (source, blob) in enumerate(zip(stored, blobs, strict=True)):
+        if source is None:
+            continue
+        shape = source.values.shape
+        padding = (1,) * (4 - len(blob.shape)) if source.has_old_shape else ()
+        if shape != padding + blob.shape:
+            raise Error(f"blob {index} is {shape} in the file but {blob.shape} in the net")
+        pairs.append((blob, source.values.reshape(blob.shape)))
+    return pairs
+
+
+def assign(assignments: Assignments) -> None:
+    for blob, values in assignments:
+        blob.data[...] = values
+
+
+def stored_in(layers: Iterable[Message]) -> dict[str, list[Stored | None]]:
+    stored: dict[str, list[Stored | None]] = {}
+    for layer in layers:
+        with at_place(f'layer "{layer.name}"'):
+            if layer.blobs:
+                stored[os.fsdecode(layer.name)] = list(map(Stored.of, layer.blobs))
+    return stored
+
+
+def match_layers(stored: Mapping[str, Sequence[Stored | None]], params: Parameters) -> Assignments:
+    pairs = []
+    for name in (name for name in stored if name in params):
+        with at_place(f'layer "{name}"'):
+            pairs += match_blobs(stored[name], params[name])
+    return pairs
+
+
+def _read_hdf5(
+    path: StrPath, borrowed: Mapping[str, Sequence[bool]]
+) -> dict[str, list[Stored | None]]:
+    stored = {}
+    with open_hdf5(path) as file:
+        names: list[str] = []
+        file["data"].visit(lambda name: names.append(os.fsdecode(name)))
+        for name in (name for name in names if not hasattr(file["data"][name], "shape")):
+            arrays = numbered_arrays(file["data"][name])
+            # Only the first user of a shared parameter stores it.
+            shared = borrowed.get(name, ())
+            arrays += [None] * (len(shared) - len(arrays))
+            if any(
+                array is None and not is_shared
+                for array, is_shared in zip(arrays, shared, strict=False)
+            ):
+                raise Error(f'layer "{name}" lacks some of its blobs')
+            if arrays:
+                stored[name] = arrays
+    return stored
+
+
+def load_weights(
+    path: StrPath, params: Parameters, borrowed: Mapping[str, Sequence[bool]]
+) -> list[str]:
+    """Load by layer name, and return the layers left unfilled. Nothing changes if any misfits."""
+    if is_hdf5(path):
+        stored = _read_hdf5(path, borrowed)
+    else:
+        model = read_binary(path, caffe_pb2.NetParameter())
+        old = (layer.layer if layer.HasField("layer") else layer for layer in model.layers)
+        with at_place(path):
+            stored = stored_in([*old, *model.layer])
+    with at_place(path):
+        pairs = match_layers(stored, params)
+        if params and not pairs:
+            raise Error(
+                f"no layer matches the net. The file has weights for {some_of(stored) or 'none'}, "
+                f"and the net needs them for {some_of(params)}"
+            )
+    assign(pairs)
+    if unused := [name for name in stored if name not in params]:
+        log.warning("%s has weights that no layer takes: %s", path, ", ".join(unused))
+    if unfilled := [name for name in params if name not in stored]:
+        log.warning("%s has no weights for: %s", path, ", ".join(unfilled))
+    return unfilled

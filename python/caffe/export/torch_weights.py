@@ -1,0 +1,314 @@
+"""Loads the weights of a PyTorch model, whose quaternion channels come in r|i|j|k blocks."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caffe._core import Error
+from caffe.engine import weights
+from caffe.engine.net import Net
+from caffe.proto import Message
+from caffe.support.errors import at_place, suggestion
+from caffe.support.logs import log
+
+Array = NDArray[Any]
+Module = dict[str, Array]
+
+_COMPONENTS = tuple(f"{component}_weight" for component in "rijk")
+
+# The key that marks each kind of module, and the layers that it can fill. The first match counts.
+_KINDS = {
+    "relative": ("AxialAttention",),
+    "r_weight": ("QuaternionConvolution", "QuaternionDeconvolution", "QFC"),
+    "s": ("PHM",),
+    "F": ("PHMConvolution",),
+    "gamma": ("QuaternionBatchNorm",),
+    "running_mean": ("BatchNorm",),
+    "weight": ("Convolution", "Deconvolution", "InnerProduct", "QIP", "PReLU", "Scale"),
+}
+
+# These treat each channel, or each quaternion, on its own.
+_KEEP_ORDER = {
+    "AbsVal", "BatchNorm", "Clip", "Dropout", "ELU", "Eltwise", "FQReLU", "Flatten", "ModReLU",
+    "Pooling", "PReLU", "QuaternionBatchNorm", "QuaternionDropout", "QuaternionPooling", "ReLU",
+    "SQReLU", "Scale", "Sigmoid", "Softmax", "Split", "Swish", "TanH",
+}  # fmt: skip
+_MIX_CHANNELS = {"Concat", "Slice", "Reshape", "LRN", "Crop", "Tile"}
+
+
+def _components(layer: Message) -> tuple[int, int]:
+    """How many components a layer sees in the numbers of its bottom and its top, or 0 for any."""
+    if layer.type.startswith("PHM"):
+        return layer.phm_param.n, layer.phm_param.n
+    if layer.type == "AxialAttention":
+        return 0, 4 * layer.axial_attention_param.quaternion_output
+    if layer.type == "QuaternionNorm":
+        return 4, 0
+    is_quaternion = layer.type.startswith("Quaternion") or layer.type in (
+        "QFC",
+        "FQReLU",
+        "ModReLU",
+    )
+    return (4, 4) if is_quaternion else (0, 0)
+
+
+class _Orders:
+    """For each blob, which PyTorch channel each of ours is."""
+
+    def __init__(self, net: Net) -> None:
+        self._net, self._parents = net, list(range(len(net._blobs)))
+        layers = list(zip(net._layer_params, net._wiring, strict=True))
+        for layer, wiring in layers:
+            for blob in wiring.bottom + wiring.top if layer.type in _KEEP_ORDER else ():
+                self._parents[self._source(blob)] = self._source(wiring.bottom[0])
+        self._components: dict[int, int] = {}
+        for layer, wiring in layers:
+            for blobs, n in zip((wiring.bottom, wiring.top), _components(layer), strict=True):
+                if n and self._components.setdefault(self._source(blobs[0]), n) != n:
+                    raise Error(
+                        f'layer "{layer.name}" groups channels differently from its neighbour'
+                    )
+        # After the last weights, such as in a Slice of the scores, the order is only reported.
+        last = max((i for i, wiring in enumerate(net._wiring) if wiring.learnables), default=0)
+        for layer, wiring in layers[:last]:
+            if layer.type in _MIX_CHANNELS and any(map(self.changes, wiring.bottom + wiring.top)):
+                raise Error(
+                    f"the weights do not show how PyTorch orders the channels around {layer.type} "
+                    f'layer "{layer.name}"'
+                )
+
+    def _source(self, blob: int) -> int:
+        while self._parents[blob] != blob:
+            blob = self._parents[blob]
+        return blob
+
+    def of(self, blob: int) -> Array:
+        source = self._source(blob)
+        shape, n = self._net._blobs[source].shape, self._components.get(source, 1)
+        order = np.arange(shape[1] if len(shape) > 1 else 1).reshape(n, -1).T.ravel()
+        # After a Flatten, each channel has become a run of pixels.
+        pixels = self._net._blobs[blob].shape[1] // len(order) if len(shape) > 1 else 1
+        return (order[:, None] * pixels + np.arange(pixels)).ravel()
+
+    def changes(self, blob: int) -> bool:
+        return self._source(blob) in self._components and bool((np.diff(self.of(blob)) < 0).any())
+
+
+def _modules(state: Mapping[str, Any]) -> dict[str, Module]:
+    attention = {key.rpartition(".")[0] for key in state if key.rpartition(".")[2] == "relative"}
+    modules: dict[str, Module] = {}
+    for key, values in state.items():
+        owner, _, name = key.rpartition(".")
+        if owner not in attention and owner.rpartition(".")[0] in attention:
+            owner = owner.rpartition(".")[0]
+            name = key.removeprefix(f"{owner}.")
+        modules.setdefault(owner, {})[name] = np.asarray(values)
+    return modules
+
+
+def _pairs(
+    net: Net, modules: dict[str, Module], names: Mapping[str, str]
+) -> Iterator[tuple[int, str]]:
+    """Each layer's index and module: as named, or of the same name, or else in order."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[./_-]", "", name)
+
+    types = {
+        name: next((kinds for key, kinds in _KINDS.items() if key in m), ())
+        for name, m in modules.items()
+    }
+    left = {
+        name: i
+        for i, name in enumerate(net._layer_names)
+        if name in net.params and not _scales_norm(net, i)
+    }
+    for module, layer in names.items():
+        if module not in modules or layer not in left:
+            word, known = (module, modules) if module not in modules else (layer, left)
+            raise Error(f'nothing with weights is called "{word}"{suggestion(word, known)}')
+    by_name = {plain(name): name for name in left if name not in names.values()}
+    chosen = {module: names.get(module) or by_name.get(plain(module)) for module in modules}
+    for module, given in sorted(chosen.items(), key=lambda pair: pair[1] is None):
+        fitting = (
+            name
+            for name in ([given] if given else left)
+            if name in left and net.layer_dict[name].type in types[module]
+        )
+        if (found := next(fitting, None)) is None:
+            raise Error(
+                f'module "{module}", with {", ".join(modules[module])}, fits no layer that is left'
+            )
+        yield left.pop(found), module
+    if left:
+        raise Error(f"the model has no weights for: {', '.join(left)}")
+
+
+def _scales_norm(net: Net, index: int) -> bool:
+    """PyTorch's batch norm includes the Scale layer that follows Caffe's."""
+    return [layer.type for layer in net.layers[max(index - 1, 0) : index + 1]] == [
+        "BatchNorm",
+        "Scale",
+    ]
+
+
+@dataclass
+class _Converter:
+    module: Module
+    inputs: Array
+    outputs: Array
+    shape: tuple[int, ...]  # of the layer's first blob
+
+    def get(self, name: str, order: Array | None = None) -> Array:
+        if name not in self.module:
+            raise Error(f'it has no "{name}"')
+        values = self.module[name]
+        if order is not None and len(values) != len(order):
+            raise Error(f'its "{name}" is {values.shape}, but the layer has {len(order)} channels')
+        return values if order is None else values[order]
+
+    def optional(self, *names: str) -> list[Array]:
+        return [self.get(name, self.outputs) for name in names if name in self.module]
+
+    def statistics(self, prefix: str = "", order: Array | None = None) -> list[Array]:
+        # As if many batches had been seen, so that training goes on as it would in PyTorch.
+        return [10 * self.get(f"{prefix}running_{name}", order) for name in ("mean", "var")] + [
+            np.full(1, 10)
+        ]
+
+    def real(self, layer: Message) -> Array:
+        rows, columns = (
+            (self.inputs, self.outputs)
+            if layer.type == "Deconvolution"
+            else (self.outputs, self.inputs)
+        )
+        values = self.get("weight", rows)
+        if layer.convolution_param.group > 1:
+            if values.shape[1] > 1 and any((np.diff(order) < 0).any() for order in (rows, columns)):
+                raise Error("its groups would cut across the quaternions")
+            return values
+        if values[0].size % len(columns):
+            raise Error(
+                f'its "weight" is {values.shape}, but the layer has {len(columns)} channels'
+            )
+        values = values.reshape(len(rows), len(columns), -1)[:, columns].reshape(values.shape)
+        return values.T if layer.inner_product_param.transpose else values
+
+    def quaternion(self, layer: Message) -> Array:
+        parts = [self.get(name) for name in _COMPONENTS]
+        if len({part.shape for part in parts}) > 1 or parts[0].ndim < 2:
+            raise Error("its four components differ in shape, or are no matrices")
+        if layer.type == "QFC":
+            return self._fully_connected(parts, layer)
+        if layer.type == "QuaternionDeconvolution":
+            parts[1:] = [-part for part in parts[1:]]  # PyTorch's multiplies by the conjugate
+        return np.stack(parts, 2).reshape(len(parts[0]), -1, *parts[0].shape[2:])
+
+    def _fully_connected(self, parts: list[Array], layer: Message) -> Array:
+        outputs = len(self.outputs) // 4
+        if (
+            parts[0].ndim != 2
+            or parts[0].shape[1] != outputs
+            or 4 * len(parts[0]) % len(self.inputs)
+        ):
+            raise Error(
+                f"its weights are {parts[0].shape}, but the layer needs (inputs, {outputs})"
+            )
+        values = (
+            np.concatenate(parts)
+            .T.reshape(outputs, len(self.inputs), -1)[:, self.inputs]
+            .reshape(outputs, -1)
+        )
+        return values.T if layer.inner_product_param.transpose else values
+
+    def attention(self) -> list[Array]:
+        norms = ("bn_qkv.", "bn_similarity.", "bn_output.")
+        projection = self.get("qkv_transform.weight")
+        if projection[0].size != len(self.inputs):
+            raise Error(
+                f"its projection is {projection.shape}, but the layer has {len(self.inputs)} "
+                "channels"
+            )
+        return [
+            projection.reshape(len(projection), -1)[:, self.inputs],
+            self.get("relative"),
+            *(self.get(norm + name) for norm in norms for name in ("weight", "bias")),
+            *(values for norm in norms for values in self.statistics(norm)),
+        ]
+
+    def blobs(self, layer: Message) -> list[Array]:
+        match layer.type:
+            case "AxialAttention":
+                if (
+                    np.diff(self.outputs) < 0
+                ).any() and not layer.axial_attention_param.quaternion_output:
+                    raise Error("its output is used as quaternions, so set quaternion_output")
+                return self.attention()
+            case "BatchNorm":
+                return self.statistics(order=self.outputs) + self.optional("weight", "bias")
+            case "QuaternionBatchNorm":
+                mean = self.get("running_mean").ravel()[self.outputs]
+                return [
+                    self.get("gamma"),
+                    self.get("beta", self.outputs),
+                    10 * mean,
+                    10 * self.get("running_var").ravel(),
+                    np.full(1, 10),
+                ]
+            case "PHM" | "PHMConvolution":
+                return [
+                    *map(self.get, "as" if layer.type == "PHM" else "AF"),
+                    *self.optional("bias"),
+                ]
+            case "PReLU" if self.shape == ():
+                return [self.get("weight").reshape(())]
+            case "PReLU" | "Scale":
+                return self.optional("weight", "bias")
+        convert = self.quaternion if "r_weight" in self.module else self.real
+        return [convert(layer), *self.optional("bias")]
+
+
+def load_torch_weights(
+    net: Net, state: Mapping[str, Any], names: Mapping[str, str] | None = None
+) -> dict[str, Array]:
+    """Fill a net from a state dict of arrays. Nothing changes unless every layer is filled.
+
+    `names` gives the layer for a module. Any other module goes to the layer of the same name, or
+    else to the first one left of its kind. Returns an index for each input and output whose
+    channels are in another order than PyTorch's: `ours == theirs[:, index]`.
+    """
+    modules, orders, assignments = _modules(state), _Orders(net), []
+    for index, module in list(_pairs(net, modules, names or {})):
+        layer, wiring = net._layer_params[index], net._wiring[index]
+        blobs = list(net.layers[index].blobs)
+        if _scales_norm(net, index + 1):
+            blobs += net.layers[index + 1].blobs
+        with at_place(f'module "{module}", for layer "{layer.name}"'):
+            converter = _Converter(
+                modules[module],
+                orders.of(wiring.bottom[0]),
+                orders.of(wiring.top[0]),
+                blobs[0].shape,
+            )
+            assignments += weights.match_blobs(
+                [weights.Stored(v) for v in converter.blobs(layer)], blobs
+            )
+    weights.assign(assignments)
+
+    sliced = [
+        blob
+        for layer, w in zip(net.layers, net._wiring, strict=True)
+        if layer.type in _MIX_CHANNELS
+        for blob in w.bottom
+    ]
+    ends = [net._blob_names.index(name) for name in net.inputs + net.outputs] + sliced
+    changed = {net._blob_names[blob]: orders.of(blob) for blob in ends if orders.changes(blob)}
+    if changed:
+        log.warning(
+            "These blobs have interleaved channels where PyTorch has blocks: %s", ", ".join(changed)
+        )
+    return changed

@@ -1,0 +1,1 @@
+"""Files, errors, logs and tables, which know nothing of nets."""

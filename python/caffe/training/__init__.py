@@ -1,0 +1,1 @@
+"""The solver: its settings, rates and snapshots."""

@@ -1,0 +1,198 @@
+"""A solver's snapshots: the weights, and the state that resumes the run bit for bit."""
+
+import os
+import re
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caffe._core import DivergedError, Error
+from caffe.engine import diagnosis, positions, weights
+from caffe.proto import Message, caffe_pb2
+from caffe.proto.arrays import array_to_blobproto
+from caffe.proto.files import read_binary, write_binary
+from caffe.support.errors import at_place, some_of
+from caffe.support.files import StrPath
+from caffe.support.hdf5 import create_hdf5, is_hdf5, open_hdf5
+from caffe.support.logs import log
+from caffe.training.rates import steps_taken
+
+if TYPE_CHECKING:
+    from caffe.training.solver import Solver
+
+
+class Snapshots:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._folder = Path(f"{prefix}_").parent
+        self._run = time.time_ns()
+        self._own: set[Path] = set()
+        self._earlier = self._folder / f"before-{datetime.now():%Y%m%d-%H%M%S-%f}"
+
+    def check_writable(self) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+        except OSError as error:
+            raise Error(f"cannot write snapshots to {self._folder}: {error.strerror}") from None
+        except ValueError as error:
+            raise Error(f"cannot write snapshots to {self._prefix!r}: {error}") from None
+
+    def save(self, solver: "Solver") -> tuple[Path, Path]:
+        """Returns the files of the weights and the state."""
+        param = solver.param
+        in_hdf5 = param.snapshot_format == param.HDF5
+        stem, suffix = f"{self._prefix}_iter_{solver.iter}", ".h5" * in_hdf5
+        model, state_file = Path(f"{stem}.caffemodel{suffix}"), Path(f"{stem}.solverstate{suffix}")
+        _require_finite(solver)
+        self._keep_other_runs(model, state_file)
+        kind = "HDF5" if in_hdf5 else "binary proto"
+        log.info("Snapshotting to %s file %s", kind, model)
+        (solver.net.save_hdf5 if in_hdf5 else solver.net.save)(model, param.snapshot_diff)
+
+        step = steps_taken(param, np.array([max(solver.iter - 1, 0)]))[0]
+        state = caffe_pb2.SolverState(iter=solver.iter, learned_net=str(model), current_step=step)
+        state.run, state.checksum = self._run, _checksum(solver)
+        for index, net in enumerate([solver.net, *solver.test_nets]):
+            for layer, (seed, passes) in positions.cursors(net).items():
+                state.cursor.add(net=index, layer=layer, seed=seed, passes=passes)
+            for layer, content in positions.states(net).items():
+                state.layer_state.add(net=index, layer=layer, state=content)
+        log.info("Snapshotting solver state to %s file %s", kind, state_file)
+        history = [blob.data for blob in solver._core.history()]
+        if in_hdf5:
+            _write_hdf5_state(state_file, state, history)
+        else:
+            state.history.extend(map(array_to_blobproto, history))
+            write_binary(state_file, state)
+        return model, state_file
+
+    def restore(self, solver: "Solver", state_file: StrPath, strict: bool = False) -> None:
+        """If not `strict`, values that have been changed since get only a warning."""
+        state, stored_history = _read_state(state_file)
+        with at_place(state_file):
+            if not state.learned_net or not state.HasField("iter") or state.iter < 0:
+                raise Error(
+                    "this is not a solver state. To start from a caffemodel, give it as weights"
+                )
+            history = weights.match_blobs(stored_history, solver._core.history())
+            # The weights beside the state come first, since the folder may have been moved.
+            written = Path(os.fsdecode(state.learned_net))
+            beside = Path(state_file).parent / written.name
+            model = beside if strict or os.path.exists(beside) else written  # noqa: PTH110
+            if unfilled := weights.load_weights(model, solver.net.params, solver.net._borrowed):
+                raise Error(
+                    f"{model} is cut short, or for another net: it lacks {some_of(unfilled)}"
+                )
+            for index, net in enumerate([solver.net, *solver.test_nets]):
+                positions.set_cursors(
+                    net, {c.layer: (c.seed, c.passes) for c in state.cursor if c.net == index}
+                )
+                positions.set_states(
+                    net, {s.layer: s.state for s in state.layer_state if s.net == index}
+                )
+            weights.assign(history)
+            if state.HasField("checksum") and state.checksum != _checksum(solver):
+                change = f"its values, or those of {model}, are not the ones that were saved"
+                if strict:
+                    raise Error(change)
+                log.warning("%s: %s", state_file, change)
+        solver._core.iteration = state.iter
+        self._run = max(self._run, state.run + 1)  # even if this machine's clock is behind
+        self._own |= {Path(state_file), model}
+
+    def restore_newest(self, solver: "Solver") -> Path | None:
+        name = re.escape(Path(f"{self._prefix}_").name) + r"iter_\d+\."
+        files = sorted(self._folder.iterdir()) if self._folder.is_dir() else []
+        for file in files:
+            if re.fullmatch(rf"\.{name}.*\.partial", file.name):  # from a process that was killed
+                file.unlink(missing_ok=True)
+        states = [file for file in files if re.fullmatch(rf"{name}solverstate(\.h5)?", file.name)]
+        for file in sorted(states, key=_age, reverse=True):
+            try:
+                self.restore(solver, file, strict=True)
+            except Error as error:
+                log.warning("Passing over a snapshot: %s", error)
+            else:
+                return file
+        if states:
+            raise Error(
+                f"none of the {len(states)} snapshots in {self._folder} can be resumed. Move them "
+                "away to start afresh"
+            )
+        return None
+
+    def _keep_other_runs(self, *paths: Path) -> None:
+        for path in paths:
+            if path not in self._own and path.exists():
+                self._earlier.mkdir(exist_ok=True)
+                path.rename(self._earlier / path.name)
+                log.warning("Moved another run's %s to %s", path.name, self._earlier)
+            self._own.add(path)
+
+
+def _write_hdf5_state(path: Path, state: Message, history: list[NDArray[np.float32]]) -> None:
+    with create_hdf5(path) as file:
+        file["iter"], file["current_step"] = np.array(
+            [[state.iter], [state.current_step]], np.int32
+        )
+        file["learned_net"] = np.bytes_(state.learned_net.encode() + b"\0")
+        group = file.create_group("history")
+        for index, values in enumerate(history):
+            group[str(index)] = values
+        file["cursors"] = np.frombuffer(state.SerializeToString(), np.uint8)  # and our other fields
+
+
+def _read_state(
+    path: StrPath, with_history: bool = True
+) -> tuple[Message, Sequence[weights.Stored | None]]:
+    state = caffe_pb2.SolverState()
+    if not is_hdf5(path):
+        read_binary(path, state)
+        with at_place(path):
+            return state, list(map(weights.Stored.of, state.history if with_history else ()))
+    with open_hdf5(path) as file:
+        if "iter" not in file:
+            return state, []
+        state.ParseFromString(np.asarray(file.get("cursors", [])).tobytes())
+        state.iter = np.asarray(file["iter"]).item()
+        state.learned_net = bytes(file["learned_net"][()]).decode()
+        return state, weights.numbered_arrays(file["history"]) if with_history else []
+
+
+def _age(path: Path) -> tuple[int, int]:
+    """Greater for a later run, and then for a later iteration."""
+    try:
+        state = _read_state(path, with_history=False)[0]
+    except Error:
+        return sys.maxsize, 0  # tried first, so that its damage is reported
+    return state.run, state.iter
+
+
+def _checksum(solver: "Solver") -> int:
+    total = 0
+    for blob in chain(*solver.net.params.values(), solver._core.history()):
+        total = zlib.crc32(blob.data.reshape(-1).data, total)
+    return total
+
+
+def _require_finite(solver: "Solver") -> None:
+    """The loss shows a bad update only in the next iteration, which would be too late."""
+    layer = next(diagnosis.layers_with_bad_weights(solver.net), None)
+    if layer is not None or not all(
+        np.isfinite(blob.data).all() for blob in solver._core.history()
+    ):
+        what = "the last update is" if layer is None else f'the weights of layer "{layer}" are'
+        raise DivergedError(
+            f"training diverged before iteration {solver.iter}: {what} not finite, so no snapshot "
+            "was written"
+        )
