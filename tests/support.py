@@ -105,7 +105,7 @@ def shrunk_gpu(wide_indices=False):
 def assert_ran(net, cpu, gpu, turing=None):
     """Each pattern for the net's kind of device is in the name of a kernel that it has run."""
     patterns = cpu
-    if net._core.backend.is_gpu:
+    if net.runner.core.backend.is_gpu:
         patterns = turing if turing and device.gpu_properties(0).architecture < 80 else gpu
-    names = "\n".join(kernel.name for kernel in net._core.explain().kernels)
+    names = "\n".join(kernel.name for kernel in net.runner.core.explain().kernels)
     assert [pattern for pattern in patterns if not re.search(pattern, names)] == [], names

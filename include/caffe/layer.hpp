@@ -51,9 +51,20 @@ struct LayerTraits {
   int statistics = 0;  // how many of the last blobs it updates itself, if only some
 };
 
+// What holds for every layer of a type, whatever its settings. Python's tools go by these.
+struct TypeTraits {
+  bool keeps_positions = false;  // a pixel of the top stands where that of the first bottom does
+  bool keeps_channel_order = false;  // it treats each channel, or each quaternion, on its own
+  bool moves_channels = false;       // it cuts, joins or mixes channels by their places
+  bool shares_data = false;          // its tops are the first bottom's data under other names
+};
+
+inline constexpr TypeTraits kElementwise{.keeps_positions = true, .keeps_channel_order = true};
+
 class Layer : public Operator, public std::enable_shared_from_this<Layer> {
  public:
   virtual LayerTraits traits() const { return {}; }
+  virtual TypeTraits type_traits() const { return {}; }
 
   // Called once, before the first reshape: reads the parameters and creates the weights.
   virtual void setup(const Blobs& /*bottom*/, const Blobs& /*top*/) {}
@@ -62,8 +73,9 @@ class Layer : public Operator, public std::enable_shared_from_this<Layer> {
   virtual void reshape(const Blobs& bottom, const Blobs& top) = 0;
 
   // What the plan runs. A layer overrides forward and backward, or returns one of the operators
-  // in caffe/ops, which the plan knows how to fuse.
-  virtual OperatorPtr lower() const { return shared_from_this(); }
+  // in caffe/ops, which the plan knows how to fuse. A plan keeps it through later reshapes, so by
+  // default it is a copy of the layer.
+  virtual OperatorPtr lower() const { return copy_(*this); }
 
   // Prepares at least `least` forward passes, and returns how many can run without another call.
   virtual Index prepare(Index /*least*/) { return Shape::kMaxCount; }
@@ -82,6 +94,8 @@ class Layer : public Operator, public std::enable_shared_from_this<Layer> {
   const BufferPtr& cursor() const { return cursor_; }
   // Anything else that one forward pass leaves for the next.
   virtual std::vector<BufferPtr> state() const { return {}; }
+  // The buffers that `prepare` fills.
+  virtual std::vector<BufferPtr> read_ahead() const { return {}; }
 
   Blob& add_blob(const Shape& shape);
 
@@ -92,8 +106,11 @@ class Layer : public Operator, public std::enable_shared_from_this<Layer> {
 
  private:
   friend std::shared_ptr<Layer> create_layer(LayerSpec spec, Phase phase, Random random);
+  template <class Type>
+  friend std::shared_ptr<Layer> make_layer();
 
-  std::unique_ptr<LayerSpec> spec_;
+  OperatorPtr (*copy_)(const Layer&) = nullptr;
+  std::shared_ptr<const LayerSpec> spec_;
   Phase phase_ = Phase::kTest;
   Random random_{};
   UInt64 draws_ = 0;
@@ -103,14 +120,28 @@ class Layer : public Operator, public std::enable_shared_from_this<Layer> {
 
 using LayerPtr = std::shared_ptr<Layer>;
 
+template <class Type>
+LayerPtr make_layer() {
+  const LayerPtr layer = std::make_shared<Type>();
+  layer->copy_ = [](const Layer& original) -> OperatorPtr {
+    if constexpr (std::is_copy_constructible_v<Type>) {
+      return std::make_shared<Type>(static_cast<const Type&>(original));
+    } else {
+      return original.shared_from_this();
+    }
+  };
+  return layer;
+}
+
 bool register_layer(const std::string& type, LayerPtr (*create)());
 std::vector<std::string> layer_types();
+TypeTraits traits_of_type(const std::string& type);
 LayerPtr create_layer(LayerSpec spec, Phase phase, Random random);
 
 // Registers class NameLayer as type "Name".
-#define REGISTER_LAYER_CLASS(name)                                                \
-  [[maybe_unused]] static const bool name##_registered = ::caffe::register_layer( \
-      #name, []() -> ::caffe::LayerPtr { return std::make_shared<name##Layer>(); })
+#define REGISTER_LAYER_CLASS(name)                       \
+  [[maybe_unused]] static const bool name##_registered = \
+      ::caffe::register_layer(#name, ::caffe::make_layer<name##Layer>)
 
 }  // namespace caffe
 

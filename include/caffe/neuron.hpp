@@ -63,6 +63,7 @@ class NeuronLayer : public Layer {
   static constexpr Index kCycles = 4;
 
  public:
+  TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override {
     return {.in_place = true, .differentiable_bottoms = kHasSlope};
   }

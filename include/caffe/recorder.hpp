@@ -42,24 +42,27 @@ class Recorder {
 
   template <class T = float>
   T* use(const BufferPtr& buffer) {
-    return static_cast<T*>(placeholder(buffer));
+    return buffer ? use<T>(std::make_shared<Slot>(Slot{buffer->bytes(), -1, buffer})) : nullptr;
   }
-
-  // Marks a buffer that rarely changes between runs, unless they write it themselves.
-  const BufferPtr& steady(const BufferPtr& buffer) { return steady_.insert(buffer.get()), buffer; }
-  const std::unordered_set<const Buffer*>& steady_buffers() const { return steady_; }
+  template <class T = float>
+  T* use(const SlotPtr& slot) {
+    return static_cast<T*>(placeholder(slot));
+  }
+  float* use_variable(int variable, Index count) {
+    return use(std::make_shared<Slot>(Slot{4 * count, variable}));
+  }
 
   // Uninitialised memory that lives from its first use to its last.
   template <class T = float>
   T* scratch(Index count) {
-    return use<T>(make_buffer<T>(count, true));
+    return use<T>(std::make_shared<Slot>(Slot{count * Index(sizeof(T))}));
   }
 
   template <class T>
   const T* constant(const std::vector<T>& values) {
     const BufferPtr buffer = make_buffer<T>(Index(values.size()));
     std::copy(values.begin(), values.end(), buffer->write<T>());
-    return use<T>(steady(buffer));
+    return use<T>(std::make_shared<Slot>(Slot{buffer->bytes(), -1, buffer, true}));
   }
 
   // Returns what an earlier call with the same key made, if there was one.
@@ -133,7 +136,9 @@ class Recorder {
              });
   }
 
-  std::vector<Step> take_steps() { return std::move(steps_); }
+  Recording take() { return std::move(recording_); }
+  // Runs the steps at once, one by one. They may use only buffers, and the CPU.
+  void run();
 
  private:
   class StepBuilder;
@@ -143,23 +148,21 @@ class Recorder {
     return cpu::task_for<Loop>(backend_->instruction_set());
   }
 
-  void* placeholder(const BufferPtr& buffer);
+  void* placeholder(const SlotPtr& slot);
   void add_step(const void* functor, Index bytes, const std::type_info& type, CpuLaunch cpu,
                 GpuLaunch gpu, void (*visit)(FieldVisitor&, const void*));
-  static GpuLaunch map_launch(Index calls, Index row);
+  GpuLaunch map_launch(Index calls, Index row) const;
   static GpuLaunch workgroup_launch(Workgroups workgroups, bool on_chip);
-  static GpuLaunch channel_map_launch(Sites sites, bool channels_first);
+  GpuLaunch channel_map_launch(Sites sites, bool channels_first) const;
 
   BackendPtr backend_;
   Faults* faults_;
   std::string name_, place_;
-  std::vector<BufferPtr> buffers_;
-  std::unordered_map<const Buffer*, Index> buffer_numbers_;
+  std::unordered_map<std::intptr_t, Index> slot_numbers_;
   std::unordered_map<std::string, const float*> made_;
   bool fresh_gradients_ = false;
   std::unordered_set<const float*> started_gradients_, unwritten_gradients_;
-  std::unordered_set<const Buffer*> steady_;
-  std::vector<Step> steps_;
+  Recording recording_;
 };
 
 }  // namespace caffe

@@ -7,16 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from caffe._core import layer_types, traits_of_type
 from caffe.net_spec import Function, Top, layers
 
 Map = tuple[int | None, Any, Any]
 
-PASS_THROUGH_LAYERS = [
-    "AbsVal", "BNLL", "BatchNorm", "Bias", "Clip", "Dropout", "ELU", "Eltwise", "Exp", "FQReLU",
-    "LRN", "Log", "MVN", "PReLU", "Power", "ReLU", "SQReLU", "Scale", "Sigmoid", "Split", "Swish",
-    "TanH", "Threshold", "ToQuaternion", "ModReLU", "QuaternionBatchNorm", "QuaternionDropout",
-    "QuaternionNorm",
-]  # fmt: skip
+PASS_THROUGH_LAYERS = [name for name in layer_types() if traits_of_type(name).keeps_positions]
 _WINDOW_LAYERS = (
     "Convolution",
     "Im2col",

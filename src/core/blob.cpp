@@ -4,20 +4,22 @@
 
 namespace caffe {
 
-Blob::Blob(const Shape& shape, bool hidden)
-    : data_(make_buffer(0, hidden)), diff_(make_buffer(0, hidden)) {
-  reshape(shape);
+const BufferPtr& Storage::at_least(Index bytes) {
+  if (buffer_->bytes() < bytes) buffer_ = std::make_shared<Buffer>(bytes);
+  return buffer_;
 }
 
 void Blob::reshape(Shape shape, Meaning meaning) {
   shape.validate();
+  const bool shrinks = shape.count() < count();
   shape_ = std::move(shape);
   meaning_ = std::move(meaning);
-  for (BufferPtr* buffer : {&data_, &diff_}) {
-    const Index spare = (*buffer)->bytes() - count() * 4;
-    const bool holds_values = !(*buffer)->hidden() && (*buffer)->is_allocated();
-    if (spare < 0 || (spare > 0 && !holds_values))
-      *buffer = make_buffer(count(), (*buffer)->hidden());
+  is_shaped_ = true;
+  for (Storage* storage : {data_.get(), diff_.get()}) {
+    const BufferPtr& buffer = storage->at_least(0);
+    // Otherwise a size that could never be allocated would stay.
+    if (shrinks && !buffer->is_allocated()) storage->release();
+    if (buffer->is_allocated()) storage->at_least(4 * count());
   }
 }
 

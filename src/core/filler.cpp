@@ -81,7 +81,6 @@ struct BilinearKernel {
 #include <algorithm>
 
 #include "caffe/filler.hpp"
-#include "runtime/program.hpp"
 
 namespace caffe {
 namespace {
@@ -170,7 +169,7 @@ void Filler::fill(Blob& blob, Random random) const {
   Recorder recorder(cpu_backend());
   record(recorder, recorder.constant(std::vector{Cursor{random.state, 0}}),
          recorder.use(blob.data()));
-  Program(recorder).run();
+  recorder.run();
 }
 
 void fill_or(Blob& blob, const Params& params, std::string_view field, float constant,

@@ -32,19 +32,24 @@ Index capacity() {
   return least;
 }
 
-std::atomic<Index> in_use = 0;
+std::atomic<Index> in_use = 0, limit = -1;
 
 }  // namespace
 
-std::shared_ptr<void> allocate_host(Index bytes) {
+void limit_host_memory(Index more_bytes) { limit = more_bytes < 0 ? -1 : in_use + more_bytes; }
+
+std::shared_ptr<void> allocate_host(Index bytes, bool zeroed) {
   constexpr Index kHugePage = 2 << 20;
   static const Index kCapacity = capacity();
+  const Index most = limit < 0 ? kCapacity : min(limit.load(), kCapacity);
   const Index alignment = bytes >= kHugePage ? kHugePage : 64;
   // calloc leaves large blocks untouched, so memory that is never used costs nothing.
-  void* const memory = in_use + bytes > kCapacity ? nullptr : std::calloc(bytes + alignment, 1);
+  void* const memory = in_use + bytes > most ? nullptr
+                       : zeroed              ? std::calloc(bytes + alignment, 1)
+                                             : std::malloc(bytes + alignment);
   if (!memory) {
     throw OutOfMemory(text("out of memory on the host: could not allocate ", mebibytes(bytes),
-                           " with ", mebibytes(in_use), " of ", mebibytes(kCapacity), " in use"));
+                           " with ", mebibytes(in_use), " of ", mebibytes(most), " in use"));
   }
   in_use += bytes;
   const std::shared_ptr<void> block(memory,

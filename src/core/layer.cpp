@@ -8,6 +8,12 @@ std::map<std::string, LayerPtr (*)()>& registry() {
   return layers;
 }
 
+LayerPtr blank_layer(const std::string& type) {
+  const auto entry = registry().find(type);
+  require(entry != registry().end(), "unknown layer type \"", type, '"');
+  return entry->second();
+}
+
 }  // namespace
 
 bool register_layer(const std::string& type, LayerPtr (*create)()) {
@@ -20,22 +26,23 @@ std::vector<std::string> layer_types() {
   return types;
 }
 
+TypeTraits traits_of_type(const std::string& type) { return blank_layer(type)->type_traits(); }
+
 LayerPtr create_layer(LayerSpec spec, Phase phase, Random random) {
-  const std::string& type = spec.params.string("type");
-  const auto entry = registry().find(type);
-  require(entry != registry().end(), "unknown layer type \"", type, '"');
-  LayerPtr layer = entry->second();
+  LayerPtr layer = blank_layer(spec.params.string("type"));
   if (spec.params.has("phase")) {
     phase = spec.params.string("phase") == "TRAIN" ? Phase::kTrain : Phase::kTest;
   }
-  layer->spec_ = std::make_unique<LayerSpec>(std::move(spec));
+  layer->spec_ = std::make_shared<LayerSpec>(std::move(spec));
   layer->phase_ = phase;
   layer->random_ = random;
   return layer;
 }
 
 Blob& Layer::add_blob(const Shape& shape) {
-  return *blobs_.emplace_back(std::make_shared<Blob>(shape));
+  Blob& blob = *blobs_.emplace_back(std::make_shared<Blob>(shape));
+  blob.reveal();
+  return blob;
 }
 
 void Layer::create_cursor() {

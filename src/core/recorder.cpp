@@ -13,7 +13,7 @@
 namespace caffe {
 namespace {
 
-// A placeholder is a buffer's number above an offset into it.
+// A placeholder is a slot's number above an offset into it.
 constexpr int kOffsetBits = 41;
 static_assert(Shape::kMaxCount * sizeof(float) < Index(1) << kOffsetBits);
 
@@ -69,16 +69,16 @@ void* Step::address(const Access& access) const {
   return pointer;
 }
 
-void Step::bind(const Access& access, void* buffer_address) {
-  const void* const pointer = static_cast<std::byte*>(buffer_address) + access.offset;
+void Step::bind(const Access& access, void* slot_address) {
+  const void* const pointer = static_cast<std::byte*>(slot_address) + access.offset;
   std::memcpy(&functor[access.field], &pointer, sizeof pointer);
 }
 
 // Fills in a step's accesses and source text from its functor's fields.
 class Recorder::StepBuilder final : public FieldVisitor {
  public:
-  StepBuilder(Step& step, const std::vector<BufferPtr>& buffers, bool wants_source)
-      : step_(step), buffers_(buffers), wants_source_(wants_source) {}
+  StepBuilder(Step& step, const std::vector<SlotPtr>& slots, bool wants_source)
+      : step_(step), slots_(slots), wants_source_(wants_source) {}
 
   void open(const char* source_file) override {
     if (source_file && wants_source_) step_.sources.emplace_back(source_file);
@@ -88,29 +88,33 @@ class Recorder::StepBuilder final : public FieldVisitor {
   void close() override { write("},"); }
 
   void integer(Int64 value, const std::type_info* enumeration) override {
+    step_.fields.push_back(value);
     step_.needs_wide_index |= std::abs(value) >= kNarrowLimit;
     if (wants_source_ && enumeration) return write(type_name(*enumeration), '(', value, "),");
     write(value, ',');
   }
 
   void argument(Int64 value) override {
+    step_.fields.push_back(value);
     if (wants_source_) step_.arguments.push_back(value);
     write("{#},");
   }
 
-  void real(float value) override { write("__int_as_float(", std::bit_cast<int>(value), "),"); }
+  void real(float value) override {
+    step_.fields.push_back(std::bit_cast<int>(value));
+    write("__int_as_float(", std::bit_cast<int>(value), "),");
+  }
 
   void pointer(const void* field, const std::type_info& type, bool writes) override {
     std::intptr_t placeholder;
     std::memcpy(&placeholder, field, sizeof placeholder);
     if (placeholder == 0) return write("nullptr,");
     const Index number = placeholder >> kOffsetBits;
-    require(number >= 1 && number <= std::ssize(buffers_),
+    require(number >= 1 && number <= std::ssize(slots_),
             "a functor holds a pointer that did not come from the recorder");
-    const BufferPtr& buffer = buffers_[number - 1];
-    step_.accesses.push_back({buffer, placeholder - (number << kOffsetBits),
+    step_.accesses.push_back({int(number - 1), placeholder - (number << kOffsetBits),
                               static_cast<const std::byte*>(field) - step_.functor.data(), writes});
-    step_.needs_wide_index |= buffer->bytes() >= kNarrowLimit;
+    step_.needs_wide_index |= slots_[number - 1]->bytes >= kNarrowLimit;
     if (wants_source_) write('(', type_name(type), ")@,");
   }
 
@@ -121,7 +125,7 @@ class Recorder::StepBuilder final : public FieldVisitor {
   }
 
   Step& step_;
-  const std::vector<BufferPtr>& buffers_;
+  const std::vector<SlotPtr>& slots_;
   const bool wants_source_;
 };
 
@@ -130,11 +134,25 @@ void Recorder::begin(std::string name, std::string place) {
   place_ = std::move(place);
 }
 
-void* Recorder::placeholder(const BufferPtr& buffer) {
-  if (!buffer) return nullptr;
-  const auto [entry, added] = buffer_numbers_.emplace(buffer.get(), buffers_.size() + 1);
-  if (added) buffers_.push_back(buffer);
+// Slots for the same variable or buffer are one.
+void* Recorder::placeholder(const SlotPtr& slot) {
+  if (!slot) return nullptr;
+  const void* const identity = slot->buffer ? static_cast<void*>(slot->buffer.get()) : slot.get();
+  const auto [entry, added] = slot_numbers_.emplace(
+      slot->variable >= 0 ? ~slot->variable : reinterpret_cast<std::intptr_t>(identity),
+      recording_.slots.size() + 1);
+  if (added) recording_.slots.push_back(slot);
   return reinterpret_cast<void*>(entry->second << kOffsetBits);
+}
+
+void Recorder::run() {
+  std::vector<Stage> stages;
+  for (Step& step : recording_.steps) {
+    for (const Access& access : step.accesses)
+      step.bind(access, recording_.slots[access.slot]->buffer->write<void>());
+    stages.push_back({std::move(step)});
+  }
+  backend_->compile(std::move(stages))->launch(1);
 }
 
 const float* Recorder::once(const std::string& key, const std::function<const float*()>& make) {
@@ -182,9 +200,10 @@ void Recorder::add_step(const void* functor, Index bytes, const std::type_info& 
                         GpuLaunch gpu, void (*visit)(FieldVisitor&, const void*)) {
   const bool on_gpu = backend_->is_gpu();
   if ((on_gpu ? gpu.blocks : cpu.units) == 0) return;
-  Step& step = steps_.emplace_back();
+  Step& step = recording_.steps.emplace_back();
   step.name = name_;
   step.type = &type;
+  step.fields.reserve(bytes / 4);
   step.functor.resize(bytes);
   std::memcpy(step.functor.data(), functor, bytes);
   step.cpu = std::move(cpu);
@@ -192,11 +211,12 @@ void Recorder::add_step(const void* functor, Index bytes, const std::type_info& 
   step.needs_wide_index =
       backend_->has_wide_indices() || step.gpu.blocks * kGpuBlockThreads >= kNarrowLimit;
   if (on_gpu) step.expression = type_name(type);
-  StepBuilder builder(step, buffers_, on_gpu);
+  StepBuilder builder(step, recording_.slots, on_gpu);
   visit(builder, step.functor.data());
 }
 
-GpuLaunch Recorder::map_launch(Index calls, Index row) {
+GpuLaunch Recorder::map_launch(Index calls, Index row) const {
+  if (!backend_->is_gpu()) return {};
   const Index team = min(Index(std::bit_ceil(UInt64(min(row, 32)))), 32);
   return {text("map<", team, '>'), ceil_div(calls * team, kGpuBlockThreads)};
 }
@@ -212,7 +232,8 @@ GpuLaunch Recorder::workgroup_launch(Workgroups workgroups, bool on_chip) {
                           on_chip ? ", on chip" : ", off chip")};
 }
 
-GpuLaunch Recorder::channel_map_launch(Sites sites, bool channels_first) {
+GpuLaunch Recorder::channel_map_launch(Sites sites, bool channels_first) const {
+  if (!backend_->is_gpu()) return {};
   const Index quads = sites.items * sites.height * sites.width * ceil_div(sites.channels, 4);
   return {text("map_channels<", channels_first, '>'), ceil_div(quads, kGpuBlockThreads)};
 }

@@ -41,6 +41,7 @@ const Convolve* plain_convolution(const Node* node) {
 }
 
 bool skip_zero_components(Graph& graph, const Backend& backend) {
+  bool changed = false;
   const std::vector<Node*> consumers = graph.consumers();
   for (Node& node : graph.nodes) {
     const EmbedChannels* const embedding = node.as<EmbedChannels>();
@@ -58,9 +59,19 @@ bool skip_zero_components(Graph& graph, const Backend& backend) {
     narrowed->shape.filter.first_channel = embedding->first;
     narrowed->shape.filter.channel_step = embedding->step;
     consumer->op = narrowed;
-    bypass(node, *consumer);
+    changed = true;
+    const Value& image = graph.values[node.bottom[0]];
+    if (graph.is_stable(image)) {
+      bypass(node, *consumer);
+      continue;
+    }
+    // The backward pass needs a copy of the image, which a rectifier of slope 1 makes.
+    node.op = std::make_shared<Rectify>(Rectifier{Rectifier::kEachComponent, 1});
+    graph.values[node.top[0]] = {image.shape, hidden_slot(image.shape.count()),
+                                 hidden_slot(image.shape.count())};
   }
-  return graph.drop_idle_nodes();
+  graph.drop_idle_nodes();
+  return changed;
 }
 
 bool skip_flatten(Graph& graph) {
@@ -69,8 +80,9 @@ bool skip_flatten(Graph& graph) {
     if (!node.op->operator_traits().copies_data || node.top.size() != 1) continue;
     Node* const consumer = consumers[node.top[0]];
     const Convolve* const product = plain_convolution(consumer);
-    if (!product || !graph.values[node.top[0]].hidden()) continue;
-    const Shape& shape = graph.values[node.bottom[0]].shape;
+    const Value &bottom = graph.values[node.bottom[0]], &top = graph.values[node.top[0]];
+    if (!product || !graph.can_read_instead(bottom, top)) continue;
+    const Shape& shape = bottom.shape;
     const auto [channels, pixels] = product->input();
     if (shape.size_or_one(1) == channels && shape.count(2) == pixels) bypass(node, *consumer);
   }
@@ -89,6 +101,8 @@ bool commute_average_pooling(Graph& graph) {
     if (!graph.values[first.top[0]].hidden() || first.runs_backward != second->propagates[0])
       continue;
 
+    if (!graph.is_stable(graph.values[first.bottom[0]])) continue;
+
     const auto strided = std::make_shared<Convolve>(*convolution);
     auto& axes = strided->shape.window.axes;
     if (!commutes(axes[1], pool->rows) || !commutes(axes[2], pool->columns)) continue;
@@ -97,8 +111,7 @@ bool commute_average_pooling(Graph& graph) {
     const Shape shape{strided->shape.items, strided->input().channels, rows.output, columns.output};
 
     // The two nodes trade places, and the value between them becomes the filtered input.
-    graph.values[first.top[0]] = {shape, make_buffer(shape.count(), true),
-                                  make_buffer(shape.count(), true)};
+    graph.values[first.top[0]] = {shape, hidden_slot(shape.count()), hidden_slot(shape.count())};
     second->name = first.name + "+" + second->name;
     second->op = strided;
     second->params = std::exchange(first.params, {});
@@ -122,10 +135,9 @@ bool fuse_rectifiers(Graph& graph) {
     const Rectify* const op = node.as<Rectify>();
     if (!op || !op->rectifier.output_shows_gate()) continue;
     Value &before = graph.values[node.bottom[0]], &after = graph.values[node.top[0]];
-    const bool in_place = before.data == after.data;
 
     Node* const producer = producers[node.bottom[0]];
-    if (absorbs(producer) && (in_place || before.data->hidden()) && after.loss_weight == 0) {
+    if (absorbs(producer) && before.data->hidden() && after.loss_weight == 0) {
       before.data = after.data;
       before.rectifier = op->rectifier;
       producer->name += "+" + node.name;
@@ -134,8 +146,8 @@ bool fuse_rectifiers(Graph& graph) {
     }
 
     const Node* const consumer = consumers[node.top[0]];
-    if (absorbs(consumer) && (in_place || after.diff->hidden()) && node.propagates[0] &&
-        consumer->propagates[0]) {
+    if (absorbs(consumer) && (before.diff == after.diff || after.diff->hidden()) &&
+        node.propagates[0] && consumer->propagates[0]) {
       after.diff = before.diff;
       after.gate = op->rectifier;
       node.runs_backward = false;
@@ -143,7 +155,7 @@ bool fuse_rectifiers(Graph& graph) {
       // Pooling's gradient has no other use for the activations, which can then be let go.
       if (!node.runs_forward && consumer->as<Pool>() && after.data->hidden()) {
         const Index quads = after.shape[0] * after.shape.count(2) * ceil_div(after.shape[1], 4);
-        before.signs = after.signs = make_buffer(quads, true);
+        before.signs = after.signs = hidden_slot(quads);
       }
     }
   }

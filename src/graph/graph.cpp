@@ -43,38 +43,46 @@ Ports Graph::ports(Recorder& recorder, const Node& node, bool backward) const {
     result.bottom.push_back(port(node.bottom[i], node.propagates[i]));
   }
   for (const int top : node.top) result.top.push_back(port(top, false));
-  const auto addend = [&](const BufferPtr& buffer) {
-    return Port::Addend{recorder.use(buffer), channels_last.contains(buffer.get())};
+  const auto addend = [&](const SlotPtr& slot) {
+    return Port::Addend{recorder.use(slot), channels_last.contains(slot.get())};
   };
   if (node.addend >= 0) result.top[0].data_addend = addend(values[node.addend].data);
   if (node.gradient_addend >= 0)
     result.bottom[0].diff_addend = addend(values[node.gradient_addend].diff);
   for (const Parameter& param : node.params) {
-    result.param.push_back({param.shape, recorder.use(recorder.steady(param.data)),
-                            recorder.use(param.diff), param.learns});
+    result.param.push_back(
+        {param.shape, recorder.use(param.data), recorder.use(param.diff), param.learns});
   }
   return result;
 }
 
-void Graph::record_forward(Recorder& recorder, const Node& node) const {
-  if (!node.runs_forward || is_empty(node)) return;
+void Graph::forward(Recorder& recorder, const Node& node) const {
   recorder.begin(node.name, node.place);
   for (const int bottom : node.bottom) {
     const Value& value = values[bottom];
-    if (!value.saved) continue;
-    recorder.copy(value.shape.count(), recorder.use(value.data), recorder.use(value.saved));
-    // The previous backward pass has overwritten the loss weight of an in-place top.
-    if (const float weight = values[node.top[0]].loss_weight) {
-      recorder.fill(value.shape.count(), recorder.use(value.diff), weight);
-    }
+    if (value.saved)
+      recorder.copy(value.shape.count(), recorder.use(value.data), recorder.use(value.saved));
   }
   node.op->forward(recorder, ports(recorder, node, false));
 }
 
-void Graph::record_backward(Recorder& recorder, const Node& node) const {
-  if (!node.runs_backward || is_empty(node)) return;
-  recorder.begin(node.name + " backward", node.place);
-  node.op->backward(recorder, ports(recorder, node, true));
+void Graph::record_forward(Recorder& recorder) const {
+  for (const Value& value : values) {
+    if (!value.refills_diff) continue;
+    recorder.begin("loss weights");
+    recorder.fill(value.shape.count(), recorder.use(value.diff), value.loss_weight);
+  }
+  for (const Node& node : nodes) {
+    if (node.runs_forward && !is_empty(node)) forward(recorder, node);
+  }
+}
+
+void Graph::record_backward(Recorder& recorder) const {
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    if (!node->runs_backward || is_empty(*node)) continue;
+    recorder.begin(node->name + " backward", node->place);
+    node->op->backward(recorder, ports(recorder, *node, true));
+  }
 }
 
 }  // namespace caffe

@@ -5,23 +5,27 @@
 
 namespace caffe {
 
-// One version of a blob. An in-place layer makes a new value on the same buffers.
+// One version of a blob. An in-place layer makes a new value in the same slots.
 struct Value {
   Shape shape;
-  BufferPtr data, diff;
-  // Set if an in-place layer overwrites the data: a copy for the backward pass, which is only
-  // made if some step reads it.
-  BufferPtr saved = {};
+  SlotPtr data, diff;
+  bool given = false;        // its data is there before the graph runs
+  bool overwritten = false;  // by an in-place layer in the graph
+  // If a layer overwrites the data, in the graph or after it: a copy for the backward pass, which
+  // is only made if some step reads it.
+  SlotPtr saved = {};
   float loss_weight = 0;
+  bool refills_diff =
+      false;  // with the loss weight, which its in-place layer's backward pass overwrites
   Rectifier rectifier = {}, gate = {};  // see Port
-  BufferPtr signs = {};
+  SlotPtr signs = {};
 
   bool hidden() const { return data->hidden() && diff->hidden(); }
 };
 
 struct Parameter {
   Shape shape;
-  BufferPtr data, diff;
+  SlotPtr data, diff;
   bool learns;
 };
 
@@ -32,7 +36,7 @@ struct Node {
   std::vector<bool> propagates;  // for each bottom
   std::vector<Parameter> params = {};
   bool runs_forward = true, runs_backward = false;
-  std::vector<BufferPtr> workspaces = {};  // the first may be null
+  std::vector<SlotPtr> workspaces = {};  // the first may be null
   // A value whose data is added to the top's, and one whose diff is added to the bottom's.
   int addend = -1, gradient_addend = -1;
 
@@ -48,17 +52,31 @@ struct Node {
 struct Graph {
   std::vector<Value> values;
   std::vector<Node> nodes;
-  BufferSet channels_last;
+  SlotSet channels_last;
+  bool is_interrupted = false;  // the user may write blobs between its forward and backward pass
+
+  // Whether the backward pass is sure to find the data that the forward pass saw. Only then may a
+  // pass change which steps read it.
+  bool is_stable(const Value& value) const {
+    return value.data->hidden() || !(value.overwritten || is_interrupted);
+  }
+
+  // Whether the reader of a copy can have the original in its place.
+  bool can_read_instead(const Value& original, const Value& copy) const {
+    return copy.diff->hidden() && !original.saved &&
+           (copy.data == original.data || (copy.data->hidden() && is_stable(original)));
+  }
 
   // For each value, the node that reads it, or null.
   std::vector<Node*> consumers();
   // Returns whether there were any.
   bool drop_idle_nodes();
 
-  void record_forward(Recorder& recorder, const Node& node) const;
-  void record_backward(Recorder& recorder, const Node& node) const;
+  void record_forward(Recorder& recorder) const;
+  void record_backward(Recorder& recorder) const;
 
  private:
+  void forward(Recorder& recorder, const Node& node) const;
   bool is_empty(const Node& node) const;
   Ports ports(Recorder& recorder, const Node& node, bool backward) const;
 };

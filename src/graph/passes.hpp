@@ -1,4 +1,4 @@
-// The passes that rewrite the graph. None changes a buffer that is not hidden. Each returns whether
+// The passes that rewrite the graph. None changes a slot that is not hidden. Each returns whether
 // it found anything to do.
 #pragma once
 
@@ -10,7 +10,7 @@ namespace caffe {
 // alone.
 const class Convolve* plain_convolution(const Node* node);
 
-// What an in-place layer reads gets buffers of its own, so that each is written once.
+// What an in-place layer reads gets slots of its own, so that each is written once.
 bool separate_versions(Graph& graph);
 
 // A convolution after ToQuaternion reads the image itself and skips the zero components.
@@ -41,7 +41,7 @@ bool fuse_rectifiers(Graph& graph);
 // The tops of Split, Flatten and Reshape use their bottom's memory.
 bool share_copies(Graph& graph);
 
-// A buffer becomes channels-last if every operator that touches it can take that.
+// A slot becomes channels-last if every operator that touches it can take that.
 bool choose_layouts(Graph& graph);
 
 // Runs them all, and returns the names of those that changed the graph.

@@ -25,6 +25,10 @@ bool fuse_scales(Graph& graph) {
     Node* const scale = consumers[node.top[0]];
     if (!scale || !scale->op->operator_traits().scales_channels) continue;
     if (node.runs_backward && !scale->propagates[0]) continue;
+    // The Scale's gradient would come from the batch norm's bottom, and not from its own.
+    if (const Value& bottom = graph.values[node.bottom[0]];
+        !bottom.saved && graph.is_interrupted && !graph.is_stable(bottom))
+      continue;
     node.runs_backward = scale->runs_backward;
     merge(node, *scale);
   }
@@ -83,7 +87,8 @@ bool fuse_gradient_sums(Graph& graph) {
     const int own = second < first || (second == first && first->addend == split.top[0]);
     Node& reader = *consumers[split.top[own]];
     if (!reader.absorbs() || reader.bottom != std::vector{split.top[own]} ||
-        !reader.propagates[0] || !graph.values[split.top[own]].hidden())
+        !reader.propagates[0] ||
+        !graph.can_read_instead(graph.values[split.bottom[0]], graph.values[split.top[own]]))
       continue;
     reader.bottom[0] = split.bottom[0];
     reader.gradient_addend = split.top[!own];

@@ -4,7 +4,7 @@ namespace caffe {
 
 // Stands for a layer that is written in Python: it takes part in setting up and reshaping, and
 // pycaffe runs its passes between those of the layers around it.
-class HostLayer : public Layer {
+class PythonLayer : public Layer {
  public:
   LayerTraits traits() const override {
     return {.bottoms = {0, Arity::kAny}, .tops = {0, Arity::kAny}, .in_place = true};
@@ -30,11 +30,10 @@ class HostLayer : public Layer {
   std::vector<Shape> shapes_;
 };
 
-using PythonLayer = HostLayer;
-using FilterLayer = HostLayer;
-using HDF5DataLayer = HostLayer;
-using HDF5OutputLayer = HostLayer;
-using MemoryDataLayer = HostLayer;
+using FilterLayer = PythonLayer;
+using HDF5DataLayer = PythonLayer;
+using HDF5OutputLayer = PythonLayer;
+using MemoryDataLayer = PythonLayer;
 
 REGISTER_LAYER_CLASS(Python);
 REGISTER_LAYER_CLASS(Filter);

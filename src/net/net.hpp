@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "runtime/executor.hpp"
+#include "runtime/runtime.hpp"
 
 namespace caffe {
 
@@ -19,6 +19,7 @@ struct NetOptions {
 struct Learnable {
   BlobPtr blob;
   float lr_mult, decay_mult;
+  int data = -1, diff = -1;  // its variables
 };
 
 // Layers joined by named blobs. The description is already filtered by phase and has its splits.
@@ -32,6 +33,8 @@ class Net {
     bool needs_backward = false;
   };
 
+  enum class Side { kData, kDiff };
+
   Net(std::vector<LayerSpec> specs, NetOptions options);
 
   const std::vector<LayerPtr>& layers() const { return layers_; }
@@ -42,13 +45,16 @@ class Net {
   const std::vector<int>& outputs() const { return outputs_; }
   // Shared parameters appear once.
   const std::vector<Learnable>& learnables() const { return learnables_; }
-  Faults& faults() { return executor_.faults(); }
   const BackendPtr& backend() const { return options_.backend; }
+  Runtime& runtime() { return runtime_; }
 
-  // Passes on any change of shape, and returns the executor ready to run so many layers. The later
-  // ones may have to wait for shapes that a Python layer has yet to give.
-  Executor& executor(int layers = Arity::kAny);
+  // Passes any change of shape on through all the layers.
+  void reshape() { reshape(0, int(layers_.size()) - 1); }
+  void reshape_blob(int blob, const Shape& shape);
+  // To the user, a layer that reads a Split's top reads its bottom.
+  void reshape_splits_before(int first, int last);
 
+  // The forward pass shapes its layers, and the backward pass takes them as they are.
   void forward(int first, int last);
   void backward(int first, int last);
 
@@ -59,43 +65,59 @@ class Net {
   // Takes back so many passes of each layer's place in its data and its random numbers.
   void rewind(Index passes);
 
-  // Makes a blob's data or diff readable and writable from outside.
-  void reveal(const BufferPtr& buffer) { executor_.reveal({buffer}); }
+  // Makes a blob's buffer readable and writable from outside, until the next pass.
+  void expose(int blob, Side side) { runtime_.variables().expose(variable(blob, side)); }
+  // Says that the blob will be looked at after the next pass.
+  void expect(int blob, Side side) { runtime_.variables()[variable(blob, side)].wanted = true; }
 
-  // Makes layer `layer` use the weights of another net's layer.
-  void share_weights(int layer, const Layer& owner);
+  // Makes one of a layer's parameters use the weights of another net's.
+  void share_weights(int layer, int index, const Blob& owner);
 
   // Hold this while using the net from outside.
   std::mutex& mutex() { return mutex_; }
 
  private:
-  void add_layer(LayerSpec spec, std::map<std::string, int>& available);
-  void connect(const Layer& layer, Wiring& wiring, std::map<std::string, int>& available);
-  void register_parameters(const Layer& layer, Wiring& wiring);
-  void find_backward_layers();
-  Blobs select(const std::vector<int>& indices) const;
-  void reshape(int layers);
-  Graph build_graph(int layers);
+  // A layer at the shapes that it has had, for as long as a plan uses them.
+  struct Lowerings {
+    LoweredLayer pattern;  // without shapes, operator or buffers
+    std::vector<std::weak_ptr<const LoweredLayer>> known = {};
+  };
 
   struct SharedParameter {
     int learnable;
     Params spec;
   };
 
+  void add_layer(LayerSpec spec, std::map<std::string, int>& available);
+  void connect(const Layer& layer, Wiring& wiring, std::map<std::string, int>& available);
+  void register_parameters(const Layer& layer, Wiring& wiring);
+  void find_backward_layers();
+  void link_layers();
+  void number_variables();
+
+  int variable(int blob, Side side) const { return variables_[blob][int(side)]; }
+  Blobs select(const std::vector<int>& indices) const;
+  // The first of the layer's blobs whose shape differs from that in `lowered`, or -1.
+  int misfit(int layer, const LoweredLayer& lowered) const;
+  void reshape(int first, int last);
+  void reshape_layer(int layer);
+  LoweredPtr lower(int layer);
+
   NetOptions options_;
   std::vector<LayerPtr> layers_;
   std::vector<Wiring> wiring_;
+  std::vector<Lowerings> lowerings_;
   Blobs blobs_;
   std::vector<std::string> blob_names_;
   std::map<std::string, int> blob_indices_;
+  std::vector<Array<int, 2>> variables_;  // of each blob's sides
+  std::vector<int> splits_;               // for each blob, the Split that makes it, or -1
   std::vector<int> outputs_;
   std::vector<Learnable> learnables_;
   std::map<std::string, SharedParameter> shared_;
-  std::vector<Shape> planned_shapes_;  // of the blobs
-  int planned_layers_ = 0;
-  std::map<std::pair<int, int>, BufferPtr> private_buffers_;
-  BufferPtr output_sums_;
-  Executor executor_;
+  StoragePtr output_sums_ = std::make_shared<Storage>();
+  int output_sums_variable_ = -1;
+  Runtime runtime_;
   std::mutex mutex_;
 };
 

@@ -27,7 +27,8 @@ void merge_multiplier(const char* field, const Params& owner, const Params& user
 }  // namespace
 
 Net::Net(std::vector<LayerSpec> specs, NetOptions options)
-    : options_(std::move(options)), executor_(options_.backend, options_.optimise) {
+    : options_(std::move(options)),
+      runtime_(options_.backend, options_.optimise, int(specs.size())) {
   std::map<std::string, int> available;
   for (LayerSpec& spec : specs) {
     const std::string place = spec.place;
@@ -38,7 +39,9 @@ Net::Net(std::vector<LayerSpec> specs, NetOptions options)
     blobs_[blob]->reveal();
   }
   find_backward_layers();
-  executor();
+  link_layers();
+  number_variables();
+  reshape();
 }
 
 void Net::add_layer(LayerSpec spec, std::map<std::string, int>& available) {
@@ -47,8 +50,27 @@ void Net::add_layer(LayerSpec spec, std::map<std::string, int>& available) {
   Wiring& wiring = wiring_.emplace_back();
   connect(layer, wiring, available);
   const Blobs bottom = select(wiring.bottom), top = select(wiring.top);
-  layer.setup(bottom, top);
-  layer.reshape(bottom, top);
+  try {
+    layer.setup(bottom, top);
+    layer.reshape(bottom, top);
+  } catch (const Error& error) {
+    for (size_t l = 0; l + 1 < layers_.size(); ++l) {
+      for (const int blob : wiring_[l].top) {
+        if (blobs_[blob]->is_shaped() || !std::ranges::count(wiring.bottom, blob)) continue;
+        fail(error.what(), ". Layer \"", layers_[l]->name(), "\" has left its top \"",
+             blob_names_[blob], "\" without a shape");
+      }
+    }
+    throw;
+  }
+  LoweredLayer& pattern = lowerings_.emplace_back().pattern;
+  pattern.layer = layers_.back();
+  for (const BlobPtr& blob : top) {
+    // A layer that works in place on a given blob computes it.
+    const bool is_new = !std::ranges::count(bottom, blob);
+    pattern.top.emplace_back().given =
+        blob->data_storage()->pinned && (is_new || layer.spec().host.setup);
+  }
   register_parameters(layer, wiring);
 
   const Params& params = layer.params();
@@ -67,7 +89,7 @@ void Net::connect(const Layer& layer, Wiring& wiring, std::map<std::string, int>
   const LayerTraits traits = layer.traits();
   const auto add_top = [&](const std::string& name) {
     wiring.top.push_back(int(blobs_.size()));
-    blobs_.push_back(std::make_shared<Blob>(Shape{0}, options_.optimise));
+    blobs_.push_back(std::make_shared<Blob>());
     blob_names_.push_back(name);
   };
 
@@ -166,6 +188,66 @@ void Net::find_backward_layers() {
     for (size_t i = 0; i < wiring->bottom.size(); ++i) {
       if (!wiring->needs_backward) wiring->propagates[i] = false;
       gets_gradient[wiring->bottom[i]] = wiring->propagates[i];
+    }
+  }
+}
+
+// Tells each top of its reader, and lets those of Split, Flatten and Reshape share their bottom's
+// data, as in Caffe, unless that would let an in-place layer overwrite it.
+void Net::link_layers() {
+  std::vector<LoweredLayer::Top*> latest(blobs_.size());
+  for (int l = 0; l < std::ssize(layers_); ++l) {
+    const Wiring& wiring = wiring_[l];
+    for (size_t i = 0; i < wiring.bottom.size(); ++i) {
+      LoweredLayer::Top& top = *latest[wiring.bottom[i]];
+      top.reader = l;
+      top.overwritten = i < wiring.top.size() && wiring.top[i] == wiring.bottom[i];
+      top.gets_gradient = wiring.needs_backward && wiring.propagates[i];
+    }
+    for (size_t i = 0; i < wiring.top.size(); ++i)
+      latest[wiring.top[i]] = &lowerings_[l].pattern.top[i];
+  }
+  splits_.assign(blobs_.size(), -1);
+  for (int l = 0; l < std::ssize(layers_); ++l) {
+    const Wiring& wiring = wiring_[l];
+    for (size_t i = 0; layers_[l]->type_traits().shares_data && i < wiring.top.size(); ++i) {
+      LoweredLayer::Top& top = lowerings_[l].pattern.top[i];
+      top.shares_data = !top.overwritten;
+      if (top.shares_data) blobs_[wiring.top[i]]->share_data(*blobs_[wiring.bottom[0]]);
+      if (top.shares_data && layers_[l]->type() == "Split") splits_[wiring.top[i]] = l;
+    }
+  }
+}
+
+void Net::number_variables() {
+  std::unordered_map<const Storage*, int> numbers;
+  const auto number = [&](const StoragePtr& storage) {
+    const auto [entry, added] = numbers.emplace(storage.get(), 0);
+    return added ? entry->second = runtime_.variables().add(storage) : entry->second;
+  };
+  const auto end_of = [&](const Blob& blob) {
+    return LoweredLayer::End{blob.shape(), number(blob.data_storage()),
+                             number(blob.diff_storage())};
+  };
+  for (const BlobPtr& blob : blobs_) variables_.push_back({end_of(*blob).data, end_of(*blob).diff});
+  for (Learnable& learnable : learnables_)
+    learnable.data = end_of(*learnable.blob).data, learnable.diff = end_of(*learnable.blob).diff;
+  output_sums_->pinned = true;
+  output_sums_variable_ = number(output_sums_);
+
+  for (size_t l = 0; l < layers_.size(); ++l) {
+    const Wiring& wiring = wiring_[l];
+    LoweredLayer& pattern = lowerings_[l].pattern;
+    pattern.runs_backward = wiring.needs_backward;
+    for (size_t i = 0; i < wiring.bottom.size(); ++i)
+      pattern.bottom.push_back({end_of(*blobs_[wiring.bottom[i]]), wiring.propagates[i]});
+    for (size_t i = 0; i < wiring.top.size(); ++i) {
+      static_cast<LoweredLayer::End&>(pattern.top[i]) = end_of(*blobs_[wiring.top[i]]);
+      pattern.top[i].loss_weight = wiring.loss_weights[i];
+    }
+    for (size_t i = 0; i < wiring.learnables.size(); ++i) {
+      const bool learns = options_.force_backward || learnables_[wiring.learnables[i]].lr_mult != 0;
+      pattern.params.push_back({end_of(*layers_[l]->blobs()[i]), learns});
     }
   }
 }

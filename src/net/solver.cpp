@@ -150,6 +150,10 @@ Index row_length(const Shape& shape) {
   return max(shape.count(1) >= 256 ? shape.count(1) : shape.count(), 1);
 }
 
+float* gradient_of(Recorder& recorder, const Learnable& learnable) {
+  return recorder.use_variable(learnable.diff, learnable.blob->count());
+}
+
 Rule rule_of(const Params& params) {
   constexpr std::string_view kTypes[] = {"SGD",     "Nesterov", "AdaGrad",
                                          "RMSProp", "AdaDelta", "Adam"};
@@ -163,6 +167,7 @@ Rule rule_of(const Params& params) {
 Solver::Solver(std::shared_ptr<Net> net, Params params)
     : net_(std::move(net)),
       params_(std::move(params)),
+      name_(text("iteration of ", this)),
       schedule_(make_buffer(2 + kMostIterationsPerRun)),
       results_(make_buffer(1 + kMostIterationsPerRun)) {
   for (int block = 0; block <= rule_of(params_).keeps_two(); ++block) {
@@ -173,12 +178,14 @@ Solver::Solver(std::shared_ptr<Net> net, Params params)
 }
 
 Routine Solver::routine() {
-  return {text("iteration of ", this),
-          true,
-          true,
-          params_.integer("iter_size"),
-          [this](const Plan& plan, Recorder& recorder) { record_iteration(plan, recorder); },
-          true};
+  net_->reshape();
+  return {.name = name_,
+          .record = [this](const Graph& graph,
+                           Recorder& recorder) { record_iteration(graph, recorder); },
+          .forward = true,
+          .backward = true,
+          .passes = params_.integer("iter_size"),
+          .is_whole = true};
 }
 
 void Solver::schedule(std::span<const float> rates) {
@@ -195,7 +202,7 @@ std::vector<float> Solver::run(std::span<const float> rates) {
   Index launched = 0;
   std::exception_ptr failure;
   try {
-    net_->executor().launch(routine(), std::ssize(rates), launched);
+    net_->runtime().launch(routine(), std::ssize(rates), launched);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -204,7 +211,7 @@ std::vector<float> Solver::run(std::span<const float> rates) {
   iteration += updated;
   if (updated < launched) {
     net_->rewind((launched - updated) * params_.integer("iter_size"));
-    net_->faults().raise_if_reported();
+    net_->runtime().faults().raise_if_reported();
   }
   if (failure) std::rethrow_exception(failure);
   finished_rates_.assign(rates.begin(), rates.end());
@@ -213,16 +220,16 @@ std::vector<float> Solver::run(std::span<const float> rates) {
 
 void Solver::apply_update(float rate) {
   schedule({&rate, 1});
-  const auto record = [this](const Plan&, Recorder& recorder) {
+  const auto record = [this](const Graph&, Recorder& recorder) {
     record_update(recorder, record_start(recorder));
   };
-  net_->executor().run({text("update of ", this), false, false, 1, record});
+  net_->runtime().run({.name = "update of " + name_, .record = record});
   ++iteration;
 }
 
 std::vector<StageTime> Solver::profile() {
   schedule(std::vector<float>(kMostIterationsPerRun));
-  return net_->executor().profile(routine());
+  return net_->runtime().profile(routine());
 }
 
 Clock* Solver::record_start(Recorder& recorder) const {
@@ -233,15 +240,15 @@ Clock* Solver::record_start(Recorder& recorder) const {
   return clock;
 }
 
-void Solver::record_iteration(const Plan& plan, Recorder& recorder) const {
+void Solver::record_iteration(const Graph& graph, Recorder& recorder) const {
   const Index passes = params_.integer("iter_size");
   Clock* const clock = record_start(recorder);
-  UInt64* const fault = recorder.use<UInt64>(net_->faults().word());
+  UInt64* const fault = recorder.use<UInt64>(net_->runtime().faults().word());
   recorder.start_fresh_gradients();
   for (Index pass = 0; pass < passes; ++pass) {
-    plan.record_forward(recorder);
+    graph.record_forward(recorder);
     recorder.begin("solver");
-    for (const Value& value : plan.graph().values) {
+    for (const Value& value : graph.values) {
       if (value.loss_weight == 0) continue;
       recorder.sum(value.shape.count(), Load{recorder.use(value.data)},
                    AddLoss{clock,
@@ -249,7 +256,7 @@ void Solver::record_iteration(const Plan& plan, Recorder& recorder) const {
                            value.loss_weight / float(passes),
                            {fault, FaultReporter::kDiverged}});
     }
-    plan.record_backward(recorder);
+    graph.record_backward(recorder);
   }
   record_update(recorder, clock);
   recorder.map(1, CountUpdate{fault, recorder.use(results_)});
@@ -259,8 +266,9 @@ void Solver::record_clipping(Recorder& recorder, Clock* clock) const {
   const Index count = std::ssize(net_->learnables());
   float* const squares = recorder.scratch(count);
   for (Index i = 0; i < count; ++i) {
-    const Blob& blob = *net_->learnables()[i].blob;
-    recorder.sum(blob.count(), Square{recorder.use(blob.diff())}, StoreScaled{squares + i});
+    const Learnable& learnable = net_->learnables()[i];
+    recorder.sum(learnable.blob->count(), Square{gradient_of(recorder, learnable)},
+                 StoreScaled{squares + i});
   }
   recorder.sum(count, Load{squares}, ClipGradients{params_.real("clip_gradients"), clock});
 }
@@ -269,29 +277,39 @@ void Solver::record_update(Recorder& recorder, Clock* clock) const {
   recorder.begin("update");
   // A parameter that no layer gave a gradient to still decays.
   for (const Learnable& learnable : net_->learnables()) {
-    recorder.started(recorder.use(learnable.blob->diff()), learnable.blob->count());
+    recorder.started(gradient_of(recorder, learnable), learnable.blob->count());
   }
   if (params_.real("clip_gradients") >= 0) record_clipping(recorder, clock);
 
   const Rule rule = rule_of(params_);
   const bool l1 = params_.string("regularization_type") == "L1";
-  const UInt64* const fault = recorder.use<UInt64>(net_->faults().word());
+  const UInt64* const fault = recorder.use<UInt64>(net_->runtime().faults().word());
   const size_t count = net_->learnables().size();
   for (size_t i = 0; i < count; ++i) {
-    const auto& [blob, lr_mult, decay_mult] = net_->learnables()[i];
+    const auto& [blob, lr_mult, decay_mult, data, diff] = net_->learnables()[i];
+    float* const gradient = recorder.use_variable(diff, blob->count());
     if (lr_mult == 0) {
-      recorder.fill(blob->count(), recorder.use(blob->diff()), 0);
+      recorder.fill(blob->count(), gradient, 0);
       continue;
     }
     const float decay = params_.real("weight_decay") * decay_mult;
     const Index length = row_length(blob->shape());
-    const auto rows = [&](const BufferPtr& buffer) {
-      return Tensor<float>{recorder.use(buffer), length, length, 1, length};
+    const auto rows = [&](float* values) {
+      return Tensor<float>{values, length, length, 1, length};
     };
-    recorder.map_channels({blob->count() / length, 1, 1, length}, rows(blob->data()),
-                          Update{clock, fault, rule, lr_mult, Decay{l1 ? decay : 0, l1 ? 0 : decay},
-                                 rows(blob->data()), rows(blob->diff()), rows(history_[i]->data()),
-                                 rows(rule.keeps_two() ? history_[count + i]->data() : nullptr)});
+    const Tensor<float> weights = rows(recorder.use_variable(data, blob->count()));
+    recorder.map_channels(
+        {blob->count() / length, 1, 1, length}, weights,
+        Update{.clock = clock,
+               .fault = fault,
+               .rule = rule,
+               .lr_mult = lr_mult,
+               .decay = {l1 ? decay : 0, l1 ? 0 : decay},
+               .weights = weights,
+               .diff = rows(gradient),
+               .first = rows(recorder.use(history_[i]->data())),
+               .second =
+                   rows(rule.keeps_two() ? recorder.use(history_[count + i]->data()) : nullptr)});
   }
 }
 

@@ -37,12 +37,13 @@ class Solver {
   Routine routine();
   void schedule(std::span<const float> rates);
   Clock* record_start(Recorder& recorder) const;
-  void record_iteration(const Plan& plan, Recorder& recorder) const;
+  void record_iteration(const Graph& graph, Recorder& recorder) const;
   void record_clipping(Recorder& recorder, Clock* clock) const;
   void record_update(Recorder& recorder, Clock* clock) const;
 
   std::shared_ptr<Net> net_;
   Params params_;
+  const std::string name_;
   Blobs history_;
   BufferPtr schedule_, results_;
   // A finished schedule rewinds itself, so the next run at the same rates needs no upload.

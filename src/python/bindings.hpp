@@ -32,7 +32,7 @@ struct BlobHandle {
   BlobPtr blob;
   BackendPtr backend;
   std::shared_ptr<Net> net = {};
-  bool is_parameter = false;
+  int index = -1;  // among the net's blobs, unless it is a parameter
 };
 
 std::vector<BlobHandle> handles(const Blobs& blobs, const BlobHandle& like);

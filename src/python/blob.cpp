@@ -3,7 +3,7 @@
 namespace caffe {
 namespace {
 
-using Side = const BufferPtr& (Blob::*)() const;
+using Side = Net::Side;
 
 template <class Action>
 void with_blob(const BlobHandle& handle, Action action) {
@@ -19,8 +19,8 @@ nb::ndarray<Framework, float> view(const BlobHandle& handle) {
   const nb::capsule owner(memory,
                           [](void* p) noexcept { delete static_cast<std::shared_ptr<void>*>(p); });
   with_blob(handle, [&] {
-    const BufferPtr& buffer = (*handle.blob.*side)();
-    if (buffer->hidden()) handle.net->reveal(buffer);
+    if (handle.index >= 0) handle.net->expose(handle.index, side);
+    const BufferPtr& buffer = side == Side::kData ? handle.blob->data() : handle.blob->diff();
     *memory = on_gpu ? buffer->lend(handle.backend) : buffer->lend();
     shape.assign(handle.blob->shape().begin(), handle.blob->shape().end());
   });
@@ -42,10 +42,11 @@ Index old_size(const BlobHandle& handle) {
 
 void reshape(const BlobHandle& handle, const nb::args& sizes) {
   const Shape shape = nb::cast<std::vector<Index>>(sizes);
-  if (shape == handle.blob->shape()) return;
-  require(!handle.is_parameter, "a parameter keeps the shape that its layer gave it, ",
+  if (shape == handle.blob->shape() && handle.blob->is_shaped()) return;
+  if (!handle.net) return handle.blob->reshape(shape);
+  require(handle.index >= 0, "a parameter keeps the shape that its layer gave it, ",
           handle.blob->shape());
-  with_blob(handle, [&] { handle.blob->reshape(shape); });
+  locked(*handle.net, [&] { handle.net->reshape_blob(handle.index, shape); });
 }
 
 // The Blob exports its data as the object in device_data would.
@@ -66,11 +67,11 @@ std::vector<BlobHandle> handles(const Blobs& blobs, const BlobHandle& like) {
 void bind_blob(nb::module_& m) {
   constexpr auto kShared = nb::rv_policy::reference;
   nb::class_<BlobHandle>(m, "Blob", "An array of float32 and its gradient.")
-      .def_prop_ro("data", view<nb::numpy, &Blob::data>, kShared)
-      .def_prop_ro("diff", view<nb::numpy, &Blob::diff>, kShared)
-      .def_prop_ro("device_data", view<nb::array_api, &Blob::data>, kShared,
+      .def_prop_ro("data", view<nb::numpy, Side::kData>, kShared)
+      .def_prop_ro("diff", view<nb::numpy, Side::kDiff>, kShared)
+      .def_prop_ro("device_data", view<nb::array_api, Side::kData>, kShared,
                    nb::sig("def device_data(self) -> typing.Any"))
-      .def_prop_ro("device_diff", view<nb::array_api, &Blob::diff>, kShared,
+      .def_prop_ro("device_diff", view<nb::array_api, Side::kDiff>, kShared,
                    nb::sig("def device_diff(self) -> typing.Any"))
       .def("__dlpack__", delegate("__dlpack__"),
            nb::sig("def __dlpack__(self, **options: object) -> typing.Any"))
@@ -85,12 +86,19 @@ void bind_blob(nb::module_& m) {
                    [](const BlobHandle& self) {
                      return std::vector<Index>(self.blob->shape_before_flatten());
                    })
+      .def_prop_ro("is_shaped", [](const BlobHandle& self) { return self.blob->is_shaped(); })
       .def_prop_ro("count", [](const BlobHandle& self) { return self.blob->count(); })
       .def_prop_ro("num", old_size<0>)
       .def_prop_ro("channels", old_size<1>)
       .def_prop_ro("height", old_size<2>)
       .def_prop_ro("width", old_size<3>)
       .def("reshape", reshape, nb::sig("def reshape(self, *sizes: int) -> None"));
+  m.def(
+      "blob_like",
+      [](const BlobHandle& other) {
+        return BlobHandle{std::make_shared<Blob>(other.blob->shape()), other.backend};
+      },
+      "A blob of the same shape that belongs to no net.");
 }
 
 }  // namespace caffe

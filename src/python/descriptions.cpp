@@ -94,7 +94,13 @@ void bind_descriptions(nb::module_& m) {
       .def_prop_ro("has_varying_records",
                    [](const LayerSpec& spec) { return spec.records && spec.records->shape_of; })
       .def("set_host", set_host, "backend"_a, "setup"_a, "reshape"_a);
+  nb::class_<TypeTraits>(m, "TypeTraits")
+      .def_ro("keeps_positions", &TypeTraits::keeps_positions)
+      .def_ro("keeps_channel_order", &TypeTraits::keeps_channel_order)
+      .def_ro("moves_channels", &TypeTraits::moves_channels)
+      .def_ro("shares_data", &TypeTraits::shares_data);
   m.def("layer_types", layer_types);
+  m.def("traits_of_type", traits_of_type);
 }
 
 }  // namespace caffe

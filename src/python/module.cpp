@@ -46,6 +46,7 @@ void bind_backends(nb::module_& m) {
   m.def("plain_backend", plain_backend);
   m.def("cuda_driver_version", cuda_driver_version);
   m.def("cpu_backend", cpu_backend, "threads"_a = 0);
+  m.def("limit_host_memory", limit_host_memory);
   m.def("cpu_threads", cpu_threads);
   m.def("set_cpu_threads", set_cpu_threads);
   m.def("list_gpus", list_gpus);

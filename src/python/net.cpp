@@ -10,6 +10,17 @@ std::vector<std::pair<std::string, double>> pairs(const std::vector<StageTime>& 
   return result;
 }
 
+// `wanted` are the blobs that will be looked at afterwards.
+template <void (Net::*run)(int, int), Net::Side side>
+void pass(Net& net, int first, int last, const std::vector<int>& wanted) {
+  const int count = int(net.layers().size());
+  require(min(first, last) >= 0 && max(first, last) < count, "the net has layers 0 to ", count - 1);
+  locked(net, [&] {
+    for (const int blob : wanted) net.expect(blob, side);
+    if (side == Net::Side::kData ? first <= last : first >= last) (net.*run)(first, last);
+  });
+}
+
 using Cursors = std::map<int, std::pair<UInt64, Int64>>;
 
 Cursors cursors(Net& net) {
@@ -92,26 +103,33 @@ void bind_net(nb::module_& m) {
                      return rates;
                    })
       .def("blobs",
-           [](const NetPtr& net) { return handles(net->blobs(), {{}, net->backend(), net}); })
+           [](const NetPtr& net) {
+             std::vector<BlobHandle> blobs = handles(net->blobs(), {{}, net->backend(), net});
+             for (size_t i = 0; i < blobs.size(); ++i) blobs[i].index = int(i);
+             return blobs;
+           })
       .def("parameters",
            [](const NetPtr& net, int layer) {
-             return handles(net->layers().at(layer)->blobs(), {{}, net->backend(), net, true});
+             return handles(net->layers().at(layer)->blobs(), {{}, net->backend(), net});
            })
-      .def("reshape", [](Net& net) { locked(net, [&] { net.executor(); }); })
-      .def("forward",
-           [](Net& net, int first, int last) { locked(net, [&] { net.forward(first, last); }); })
-      .def("backward",
-           [](Net& net, int first, int last) { locked(net, [&] { net.backward(first, last); }); })
+      .def("reshape", [](Net& net) { locked(net, [&] { net.reshape(); }); })
+      .def("reshape_splits_before",
+           [](Net& net, int first, int last) {
+             locked(net, [&] { net.reshape_splits_before(first, last); });
+           })
+      .def("forward", pass<&Net::forward, Net::Side::kData>, "first"_a, "last"_a,
+           "wanted"_a = std::vector<int>())
+      .def("backward", pass<&Net::backward, Net::Side::kDiff>, "first"_a, "last"_a,
+           "wanted"_a = std::vector<int>())
       .def("evaluate",
            [](Net& net, Index passes) { return locked(net, [&] { return net.evaluate(passes); }); })
       .def("clear_gradients", [](Net& net) { locked(net, [&] { net.clear_gradients(); }); })
       .def("share_weights",
-           [](Net& net, int layer, const Net& other, int other_layer) {
-             locked(net, [&] { net.share_weights(layer, *other.layers().at(other_layer)); });
+           [](Net& net, int layer, int index, const BlobHandle& owner) {
+             locked(net, [&] { net.share_weights(layer, index, *owner.blob); });
            })
       .def("rewind", [](Net& net, Index passes) { locked(net, [&] { net.rewind(passes); }); })
-      .def("explain",
-           [](Net& net) { return locked(net, [&] { return net.executor(0).explain(); }); })
+      .def("explain", [](Net& net) { return locked(net, [&] { return net.runtime().explain(); }); })
       .def("cursors", cursors)
       .def("set_cursors", set_cursors)
       .def("state", state)
@@ -123,7 +141,7 @@ void bind_net(nb::module_& m) {
       .def_rw("iteration", &Solver::iteration)
       .def("history",
            [](const Solver& solver) {
-             return handles(solver.history(), {{}, solver.net()->backend(), solver.net(), true});
+             return handles(solver.history(), {{}, solver.net()->backend(), solver.net()});
            })
       .def("run",
            [](Solver& solver, const std::vector<float>& rates) {

@@ -1,60 +1,51 @@
-// Keeps optimisation invisible. The journal remembers what the latest passes started from, so
-// that they can run again under a new plan when someone first looks at a hidden blob.
+// Keeps optimisation invisible. An entry of the journal is what a pass started from, so that a
+// replay can work out any blob that the pass did not store.
 #pragma once
 
-#include <optional>
-
-#include "runtime/program.hpp"
+#include "runtime/section.hpp"
 
 namespace caffe {
 
-// A copy of some buffers, on their device.
-class Checkpoint {
- public:
-  Checkpoint(std::vector<BufferPtr> buffers, const BackendPtr& backend);
-
-  // Does nothing if no buffer has changed since the last time.
-  void save() { copy_->run_if_outdated(); }
-  void restore() const;
-
- private:
-  std::vector<BufferPtr> buffers_, copies_;
-  std::optional<Program> copy_;
+struct Entry {
+  SectionPtr section;
+  Section::Visibility visible;
+  std::vector<std::pair<int, Snapshot>> variables = {};
+  std::vector<Snapshot> state = {};
+  Index passes = 1;                     // forward passes in a row, of which the last counts
+  std::shared_ptr<Entry> forward = {};  // set for a backward pass: the one that it followed
+  int recalls = 0;
 };
 
-class Journal {
+using EntryPtr = std::shared_ptr<Entry>;
+
+// Runs passes again on memory of its own. It writes nothing else, but the buffers that it is given.
+class Replay final : Memory {
  public:
-  struct Entry {
-    bool forward, backward;
-    Index repeats;
-    // The weights are apart because inference does not change them.
-    std::shared_ptr<Checkpoint> weights, others;
-  };
+  Replay(Context& context, SectionCache& sections) : context_(context), sections_(sections) {}
 
-  // `inputs` are the buffers besides the weights that a forward pass depends on, and `visible`
-  // those that a backward pass on its own may depend on.
-  struct Sources {
-    std::vector<BufferPtr> weights, inputs, visible;
-  };
+  // Leaves what some variables held after the entry's pass in these buffers.
+  void recall(const Entry& entry, const std::unordered_map<int, BufferPtr>& targets);
 
-  explicit Journal(BackendPtr backend) : backend_(std::move(backend)) {}
-
-  void set_sources(Sources sources);
-  void clear() { entries_.clear(); }
-
-  // Call just before the passes run.
-  void note(bool forward, bool backward, Index repeats);
-
-  const std::vector<Entry>& entries() const { return entries_; }
+  // Leaves the activations of a forward pass as a plan for some of its layers would have.
+  void restore(const Entry& forward, const Section& section, Plan& plan, void* activations);
 
  private:
-  using Pool = std::vector<std::shared_ptr<Checkpoint>>;
-  std::shared_ptr<Checkpoint> save(Pool& pool, const std::vector<BufferPtr>& buffers);
+  struct Held {
+    BufferPtr buffer;
+    bool writable;
+  };
 
-  BackendPtr backend_;
-  Sources sources_;
-  Pool weights_, inputs_, visible_;
-  std::vector<Entry> entries_;
+  Buffer& find(const Slot& slot, bool writes) override;
+  void load(const Entry& entry);
+  void run_until(const Entry& forward, int end, const std::unordered_map<int, BufferPtr>& targets);
+  void run(Plan& plan, const Routine& routine, void* activations = nullptr, Index times = 1);
+
+  Context& context_;
+  SectionCache& sections_;
+  std::unordered_map<int, Held> variables_;
+  std::unordered_map<const Buffer*, Held> state_;
+  std::vector<BufferPtr> replaced_;  // a GPU may still be reading them
+  Block arena_;
 };
 
 }  // namespace caffe

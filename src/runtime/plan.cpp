@@ -1,95 +1,68 @@
 #include "runtime/plan.hpp"
 
+#include <algorithm>
+
 #include "graph/passes.hpp"
 
 namespace caffe {
 
-Plan::Plan(Graph graph, BackendPtr backend, Faults& faults, bool optimised)
-    : graph_(std::move(graph)),
-      backend_(std::move(backend)),
-      faults_(faults),
-      optimised_(optimised) {
-  if (optimised) passes_ = optimise(graph_, *backend_);
-  find_kept();
-  if (optimised) place_activations();
+const Routine Plan::kForward{.name = "forward", .record = &Graph::record_forward, .forward = true};
+const Routine Plan::kBackward{
+    .name = "backward", .record = &Graph::record_backward, .backward = true};
+
+Plan::Plan(Graph graph, Purpose purpose, Context& context)
+    : graph_(std::move(graph)), purpose_(purpose), context_(context) {
+  if (purpose == Purpose::kLiteral) return;
+  passes_ = optimise(graph_, *context_.backend);
+  if (graph_.is_interrupted) place_activations();
 }
 
-void Plan::find_kept() {
-  BufferSet results;
-  for (const Value& value : graph_.values)
-    results.insert({value.data.get(), value.saved.get(), value.signs.get()});
-  for (const Node& node : graph_.nodes) {
-    for (const BufferPtr& workspace : node.workspaces) results.insert(workspace.get());
-  }
-  Recorder recorder(backend_, &faults_);
-  record_backward(recorder);
-  for (const Step& step : prune_dead_steps(recorder.take_steps(), {})) {
-    for (const Access& access : step.accesses) {
-      if (results.contains(access.buffer.get())) kept_.insert(access.buffer.get());
-    }
-  }
+Recording Plan::record(const Routine& routine) const {
+  Recorder recorder(context_.backend, &context_.faults);
+  routine.record(graph_, recorder);
+  return recorder.take();
 }
 
-// What depends only on the weights has to last longer, so it is not among them.
+// They are the hidden slots that the forward pass writes and the backward pass needs.
 void Plan::place_activations() {
-  if (kept_.empty()) return;
-  Recorder recorder(backend_, &faults_);
-  record_forward(recorder);
-  std::vector<Step> steps = prune_dead_steps(recorder.take_steps(), kept_);
-  take_preparation(steps, recorder.steady_buffers());
-  for (const Step& step : steps) {
+  const Recording& forward = recorded_[kForward.name] = record(kForward);
+  Recording& backward = recorded_[kBackward.name] = record(kBackward);
+  prune_dead_steps(backward, SlotFlags(backward.slots.size()));
+  SlotSet needed;
+  for (const Step& step : backward.steps) {
+    for (const Access& access : step.accesses) needed.insert(backward.slots[access.slot].get());
+  }
+  for (const Step& step : forward.steps) {
     for (const Access& access : step.accesses) {
-      const Buffer* const buffer = access.buffer.get();
-      if (access.writes && buffer->hidden() && kept_.contains(buffer) &&
-          activations_.offsets.emplace(buffer, activations_.bytes).second) {
-        activations_.bytes += Arena::size_of(buffer);
+      const Slot* const slot = forward.slots[access.slot].get();
+      if (access.writes && slot->hidden() && needed.contains(slot) &&
+          activations_.offsets.emplace(slot, activations_.bytes).second) {
+        activations_.bytes += Arena::size_of(*slot);
       }
     }
   }
 }
 
-void Plan::record_forward(Recorder& recorder) const {
-  for (const Node& node : graph_.nodes) graph_.record_forward(recorder, node);
-}
-
-void Plan::record_backward(Recorder& recorder) const {
-  for (auto node = graph_.nodes.rbegin(); node != graph_.nodes.rend(); ++node) {
-    graph_.record_backward(recorder, *node);
-  }
-}
-
-std::shared_ptr<void> Plan::shared_memory(Index bytes) {
-  if (bytes <= shared_bytes_) return shared_;
-  // The programs that use the old memory will be made again if they are needed.
-  std::erase_if(programs_,
-                [&](const auto& entry) { return shared_ && entry.second->uses(shared_); });
-  shared_ = nullptr, shared_bytes_ = 0;
-  shared_ = backend_->allocate(bytes);
-  shared_bytes_ = bytes;
-  return shared_;
+Frame& Plan::frame(const Routine& routine, bool replays) {
+  const auto found = frames_[replays].find(routine.name);
+  if (found != frames_[replays].end()) return found->second;
+  auto recorded = recorded_.extract(routine.name);
+  const bool optimise = purpose_ != Purpose::kLiteral;
+  const Program::Options options{.optimise = optimise,
+                                 .activations = &activations_,
+                                 .prepared = optimise && !replays ? &context_.prepared : nullptr};
+  const auto program = std::make_shared<const Program>(
+      recorded ? std::move(recorded.mapped()) : record(routine), *context_.backend, options);
+  return frames_[replays].try_emplace(routine.name, program, context_.backend).first->second;
 }
 
 Explanation Plan::explain() const {
   Explanation explanation{passes_, {}};
-  for (const auto& [name, program] : programs_) program->list_kernels(explanation.kernels);
-  return explanation;
-}
-
-Program& Plan::program(const Routine& routine) {
-  const auto found = programs_.find(routine.name);
-  if (found != programs_.end()) return *found->second;
-  Recorder recorder(backend_, &faults_);
-  routine.recording(*this, recorder);
-  Placement placement{kept_, [this](Index bytes) { return shared_memory(bytes); }};
-  if (routine.discards) {
-    for (const auto& [buffer, offset] : activations_.offsets) placement.kept.erase(buffer);
-  } else if (activations_.bytes > 0 && (routine.forward || routine.backward)) {
-    placement.fixed = activations_;
-  } else {
-    placement.shared = {};
+  for (const auto& [name, frame] : frames_[false]) {
+    for (const Program::Part* part : {&frame.program().preparation, &frame.program().body})
+      std::ranges::move(kernels_of(part->stages), std::back_inserter(explanation.kernels));
   }
-  auto program = std::make_unique<Program>(recorder, placement, optimised_);
-  return *(programs_[routine.name] = std::move(program));
+  return explanation;
 }
 
 }  // namespace caffe

@@ -1,20 +1,18 @@
 #pragma once
 
-#include "graph/graph.hpp"
-#include "runtime/program.hpp"
+#include "graph/building.hpp"
+#include "runtime/frame.hpp"
 
 namespace caffe {
 
-class Plan;
-
-// Something that can be run on a net: some passes and the steps around them.
+// Something that can be run on a graph: some passes and the steps around them.
 struct Routine {
   std::string name;  // routines with the same name record the same steps
-  bool forward, backward;
-  Index passes;  // in one run
-  std::function<void(const Plan&, Recorder&)> recording;
-  // It leaves nothing for a later backward pass, so it can reuse the activations' memory.
-  bool discards = false;
+  std::function<void(const Graph&, Recorder&)> record;
+  bool forward = false, backward = false;
+  Index passes = 1;  // in one run
+  bool is_whole =
+      false;  // it leaves nothing for a backward pass, so it can have the activations' memory
 };
 
 // What has been done to a net: the graph passes that changed it, and the kernels that it runs.
@@ -23,36 +21,38 @@ struct Explanation {
   std::vector<Kernel> kernels;
 };
 
-// A graph after its passes, from which programs are recorded. It holds as long as no shape
-// changes and no hidden buffer is revealed.
+// What all the plans of one net work with.
+struct Context {
+  BackendPtr backend;
+  Faults faults = {};
+  PreparedCache prepared = {};
+};
+
+// The graph of some layers after its passes, and the programs that have been recorded from it.
 class Plan {
  public:
-  Plan(Graph graph, BackendPtr backend, Faults& faults, bool optimised);
+  Plan(Graph graph, Purpose purpose, Context& context);
 
-  const Graph& graph() const { return graph_; }
-  void record_forward(Recorder& recorder) const;
-  void record_backward(Recorder& recorder) const;
+  static const Routine kForward, kBackward;
 
-  // Records and compiles a program if there is none of that name. It lasts until the next call.
-  Program& program(const Routine& routine);
+  const Activations& activations() const { return activations_; }
+
+  // A replay's frame is apart, and prepares its own weights.
+  Frame& frame(const Routine& routine, bool replays = false);
 
   Explanation explain() const;
 
  private:
-  void find_kept();
+  Recording record(const Routine& routine) const;
   void place_activations();
-  std::shared_ptr<void> shared_memory(Index bytes);
 
   Graph graph_;
-  BackendPtr backend_;
-  Faults& faults_;
-  bool optimised_;
+  const Purpose purpose_;
+  Context& context_;
   std::vector<std::string> passes_;
-  BufferSet kept_;     // what the forward pass leaves for the backward pass
-  Arena activations_;  // the places of most of that in the shared memory
-  std::shared_ptr<void> shared_;
-  Index shared_bytes_ = 0;
-  std::unordered_map<std::string, std::unique_ptr<Program>> programs_;
+  Activations activations_;
+  std::unordered_map<std::string, Recording> recorded_;  // and not yet made into programs
+  std::unordered_map<std::string, Frame> frames_[2];
 };
 
 }  // namespace caffe

@@ -1,56 +1,57 @@
 #pragma once
 
 #include "caffe/recorder.hpp"
+#include "runtime/preparation.hpp"
 #include "runtime/schedule.hpp"
 
 namespace caffe {
 
-struct StageTime {
-  std::string steps;
-  double seconds;
+// Where the hidden slots lie that a forward pass keeps for the backward pass.
+struct Activations {
+  std::unordered_map<const Slot*, Index> offsets;
+  Index bytes = 0;
 };
 
-// Where a program's hidden buffers go.
-struct Placement {
-  BufferSet kept = {};  // these outlive a run, and the rest are overlaid
-  // Memory of at least so many bytes that the plan's other programs use too. It holds the kept
-  // buffers that `fixed` places there, or if there are none, the overlaid ones.
-  std::function<std::shared_ptr<void>(Index)> shared = {};
-  Arena fixed = {};
-};
-
-// Recorded steps, scheduled, given memory and compiled for their backend.
+// Scheduled steps over numbered slots. It has no memory and never changes, so any number of frames
+// can run it.
 class Program {
  public:
-  // Without `optimise`, steps run one at a time, in order, each buffer in memory of its own.
-  explicit Program(Recorder& recorder, const Placement& placement = {}, bool optimise = true);
+  struct Options {
+    bool optimise = true;  // otherwise steps run one at a time, and no slots share memory
+    const Activations* activations = nullptr;
+    PreparedCache* prepared = nullptr;  // without it, weights are prepared in every run
+  };
 
-  // May return before a GPU has finished.
-  void run(Index times = 1);
-  // Does nothing if no buffer that it only reads has changed since this was last called.
-  void run_if_outdated();
+  Program(Recording recording, const Backend& backend, const Options& options);
 
-  bool uses(const std::shared_ptr<void>& memory) const {
-    return arena_ == memory || fixed_ == memory;
-  }
+  // A slot that a buffer stands behind.
+  struct Use {
+    int slot;
+    bool writes;
+  };
+  struct Part {
+    std::vector<Stage> stages;
+    std::vector<Use> uses;
+  };
+  struct Place {
+    enum { kBuffer, kArena, kActivations } region = kBuffer;
+    Index offset = 0;
+  };
+  struct Preparing {
+    std::shared_ptr<Prepared> prepared;
+    std::vector<Access> accesses;
+  };
 
-  void list_kernels(std::vector<Kernel>& kernels) const;
-
-  // Times each stage by repeating it, which leaves the buffers with meaningless values.
-  std::vector<StageTime> profile();
+  std::vector<SlotPtr> slots;
+  std::vector<Place> places;  // for each slot
+  Index arena_bytes = 0;
+  Part preparation, body;
+  std::vector<Preparing>
+      preparing;  // each step of the preparation, in an order that they can run in
 
  private:
-  explicit Program(BackendPtr backend) : backend_(std::move(backend)) {}
-  void build(std::vector<Step> steps, const Placement& placement, bool optimise);
-  void bind(const Arena& arena, const Placement& placement);
-
-  BackendPtr backend_;
-  std::unique_ptr<Program> preparation_;
-  UInt64 version_run_ = 0;
-  std::unordered_map<BufferPtr, bool> writes_;  // for each buffer with memory of its own
-  std::shared_ptr<void> arena_, fixed_;
-  std::vector<Stage> stages_;
-  std::unique_ptr<Executable> executable_;
+  void prepare(std::vector<Step> steps, PreparedCache& cache);
+  void list_uses(Part& part);
 };
 
 }  // namespace caffe

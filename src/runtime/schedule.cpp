@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <utility>
 
 namespace caffe {
 namespace {
@@ -53,61 +54,59 @@ class Gaps {
 
 }  // namespace
 
-std::vector<Step> prune_dead_steps(std::vector<Step> steps, const BufferSet& kept) {
-  BufferSet needed = kept;
+void prune_dead_steps(Recording& recording, SlotFlags kept) {
+  SlotFlags& needed = kept;
   std::vector<Step> live;
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+  live.reserve(recording.steps.size());
+  for (auto step = recording.steps.rbegin(); step != recording.steps.rend(); ++step) {
     const bool matters = std::ranges::any_of(step->accesses, [&](const Access& access) {
-      return access.writes && (!access.buffer->hidden() || needed.contains(access.buffer.get()));
+      return access.writes && (!recording.slots[access.slot]->hidden() || needed[access.slot]);
     });
     if (!matters) continue;
-    for (const Access& access : step->accesses) needed.insert(access.buffer.get());
+    for (const Access& access : step->accesses) needed[access.slot] = true;
     live.push_back(std::move(*step));
   }
-  std::ranges::reverse(live);
-  return live;
+  recording.steps.assign(std::move_iterator(live.rbegin()), std::move_iterator(live.rend()));
 }
 
-std::vector<Step> take_preparation(std::vector<Step>& steps, const BufferSet& steady) {
-  std::unordered_map<const Buffer*, int> writers;
-  for (const Step& step : steps) {
-    for (const Access& access : step.accesses) writers[access.buffer.get()] += access.writes;
+std::vector<Step> take_preparation(Recording& recording, const SlotFlags& kept) {
+  std::vector<int> writers(recording.slots.size());
+  for (const Step& step : recording.steps) {
+    for (const Access& access : step.accesses) writers[access.slot] += access.writes;
   }
-  BufferSet prepared;
+  SlotFlags prepared(writers.size());
   const auto is_steady = [&](const Access& access) {
-    const Buffer* const buffer = access.buffer.get();
-    if (access.writes) return buffer->hidden() && writers[buffer] == 1;
-    return prepared.contains(buffer) || (steady.contains(buffer) && writers[buffer] == 0);
+    const Slot& slot = *recording.slots[access.slot];
+    if (access.writes) return slot.hidden() && !kept[access.slot] && writers[access.slot] == 1;
+    return prepared[access.slot] || (slot.steady && writers[access.slot] == 0);
   };
   std::vector<Step> taken, left;
-  for (Step& step : steps) {
+  for (Step& step : recording.steps) {
     const bool prepares = std::ranges::all_of(step.accesses, is_steady) &&
                           !std::ranges::all_of(step.accesses, &Access::writes);
-    for (const Access& access : step.accesses) {
-      if (prepares && access.writes) prepared.insert(access.buffer.get());
-    }
+    for (const Access& access : step.accesses) prepared[access.slot] |= prepares && access.writes;
     (prepares ? taken : left).push_back(std::move(step));
   }
-  steps = std::move(left);
+  recording.steps = std::move(left);
   return taken;
 }
 
-std::vector<Stage> group_into_stages(std::vector<Step> steps) {
+std::vector<Stage> group_into_stages(std::vector<Step> steps, size_t slots) {
   struct Earliest {
     Index read = 0, write = 0;
   };
-  std::unordered_map<const Buffer*, Earliest> earliest;
+  std::vector<Earliest> earliest(slots);
   std::vector<Stage> stages;
   for (Step& step : steps) {
     Index stage = 0;
     for (const Access& access : step.accesses) {
-      const Earliest& buffer = earliest[access.buffer.get()];
-      stage = max(stage, access.writes ? buffer.write : buffer.read);
+      const Earliest& slot = earliest[access.slot];
+      stage = max(stage, access.writes ? slot.write : slot.read);
     }
     for (const Access& access : step.accesses) {
-      Earliest& buffer = earliest[access.buffer.get()];
-      buffer.write = max(buffer.write, stage + 1);
-      if (access.writes) buffer.read = stage + 1;
+      Earliest& slot = earliest[access.slot];
+      slot.write = max(slot.write, stage + 1);
+      if (access.writes) slot.read = stage + 1;
     }
     if (stage == std::ssize(stages)) stages.emplace_back();
     stages[stage].push_back(std::move(step));
@@ -115,30 +114,30 @@ std::vector<Stage> group_into_stages(std::vector<Step> steps) {
   return stages;
 }
 
-Arena overlay_buffers(const std::vector<Stage>& stages, const BufferSet& kept, bool equal_sizes) {
-  std::unordered_map<const Buffer*, size_t> last_use;
-  for (size_t w = 0; w < stages.size(); ++w) {
-    for (const Step& step : stages[w]) {
-      for (const Access& access : step.accesses) last_use[access.buffer.get()] = w;
+Arena overlay_slots(const std::vector<Stage>& stages, const std::vector<SlotPtr>& slots,
+                    const SlotFlags& kept, Sharing sharing) {
+  std::vector<size_t> last_use(slots.size());
+  for (size_t s = 0; s < stages.size(); ++s) {
+    for (const Step& step : stages[s]) {
+      for (const Access& access : step.accesses) last_use[access.slot] = s;
     }
   }
 
-  Arena arena;
-  Gaps gaps(equal_sizes);
-  BufferSet seen = kept;
-  std::vector<std::vector<const Buffer*>> ending(stages.size());
-  for (size_t w = 0; w < stages.size(); ++w) {
-    for (const Step& step : stages[w]) {
+  Arena arena{std::vector<Index>(slots.size(), Arena::kNowhere)};
+  Gaps gaps(sharing == Sharing::kEqualSizes);
+  SlotFlags seen = kept;
+  std::vector<std::vector<int>> ending(stages.size());
+  for (size_t s = 0; s < stages.size(); ++s) {
+    for (const Step& step : stages[s]) {
       for (const Access& access : step.accesses) {
-        const Buffer* const buffer = access.buffer.get();
-        // A buffer that is read before it is written must keep its zeros.
-        if (!seen.insert(buffer).second || !buffer->hidden() || !access.writes) continue;
-        const Index offset = arena.offsets[buffer] = gaps.take(Arena::size_of(buffer));
-        arena.bytes = max(arena.bytes, offset + Arena::size_of(buffer));
-        ending[last_use[buffer]].push_back(buffer);
+        const Slot& slot = *slots[access.slot];
+        if (std::exchange(seen[access.slot], true) || !slot.hidden() || !access.writes) continue;
+        const Index offset = arena.offsets[access.slot] = gaps.take(Arena::size_of(slot));
+        arena.bytes = max(arena.bytes, offset + Arena::size_of(slot));
+        if (sharing != Sharing::kNone) ending[last_use[access.slot]].push_back(access.slot);
       }
     }
-    for (const Buffer* buffer : ending[w]) gaps.give(arena.offsets[buffer], Arena::size_of(buffer));
+    for (const int slot : ending[s]) gaps.give(arena.offsets[slot], Arena::size_of(*slots[slot]));
   }
   return arena;
 }

@@ -1,37 +1,40 @@
-// The passes that work on steps. They know only which buffers each step reads and writes.
+// What is done to a program's steps. It depends only on which slots each one reads and writes.
 #pragma once
-
-#include <unordered_map>
-#include <unordered_set>
 
 #include "caffe/detail/step.hpp"
 
 namespace caffe {
 
-// Drops the steps whose results reach neither a visible buffer nor a kept one.
-std::vector<Step> prune_dead_steps(std::vector<Step> steps, const BufferSet& kept);
+// A flag for each of a recording's slots.
+using SlotFlags = std::vector<char>;
 
-// Takes out the steps that depend only on steady buffers, such as packing weights for inference.
-std::vector<Step> take_preparation(std::vector<Step>& steps, const BufferSet& steady);
+// Drops the steps whose results reach neither a slot that is not hidden, nor a kept one.
+void prune_dead_steps(Recording& recording, SlotFlags kept);
+
+// Takes out the steps that depend only on steady slots, such as packing weights for inference.
+std::vector<Step> take_preparation(Recording& recording, const SlotFlags& kept);
 
 // Puts each step in the earliest stage that its dependencies allow.
-std::vector<Stage> group_into_stages(std::vector<Step> steps);
+std::vector<Stage> group_into_stages(std::vector<Step> steps, size_t slots);
 
+// Places in one block of memory.
 struct Arena {
-  std::unordered_map<const Buffer*, Index> offsets;
+  static constexpr Index kNowhere = -1;
+  std::vector<Index> offsets;  // for each slot
   Index bytes = 0;
 
-  static Index size_of(const Buffer* buffer) { return round_up(buffer->bytes() + 1, 256); }
-
-  // Null if the buffer has no place here.
-  void* address(void* memory, const Buffer* buffer) const {
-    const auto place = offsets.find(buffer);
-    return place == offsets.end() ? nullptr : static_cast<std::byte*>(memory) + place->second;
-  }
+  static Index size_of(const Slot& slot) { return round_up(slot.bytes + 1, 256); }
 };
 
-// Lets the hidden buffers that are not kept share memory when their lifetimes do not overlap.
-// With `equal_sizes` only buffers of one size share, so each thread keeps its part of the memory.
-Arena overlay_buffers(const std::vector<Stage>& stages, const BufferSet& kept, bool equal_sizes);
+enum class Sharing {
+  kNone,
+  kEqualSizes,  // so that each thread keeps its own part of the memory
+  kAny,
+};
+
+// Places the hidden slots that are not kept, and are written before they are read. They share
+// memory when their lifetimes do not overlap.
+Arena overlay_slots(const std::vector<Stage>& stages, const std::vector<SlotPtr>& slots,
+                    const SlotFlags& kept, Sharing sharing);
 
 }  // namespace caffe

@@ -91,7 +91,7 @@ def test_the_cpu_gets_its_kernels(kind, shape, kernel, expected):
 @pytest.mark.parametrize("card", [None, "H100"])
 @pytest.mark.parametrize(("model", "phase", "expected"), [
     ("mnist/FQReLU-QIP-1", caffe.TEST, "skip_zero_components commute_average_pooling fuse_rectifiers choose_layouts"),
-    ("imagenet/resnet-26", caffe.TEST, "separate_versions fuse_scales fold_normalisation fuse_sums fuse_rectifiers share_copies choose_layouts"),
+    ("imagenet/resnet-26", caffe.TEST, "separate_versions fuse_scales fold_normalisation fuse_sums fuse_rectifiers choose_layouts"),
     ("imagenet/resnet-26", caffe.TRAIN, "fuse_scales fuse_sums fuse_gradient_sums fuse_rectifiers"),
 ])  # fmt: skip
 def test_a_model_gets_its_passes(card, model, phase, expected):
@@ -100,8 +100,8 @@ def test_a_model_gets_its_passes(card, model, phase, expected):
     deploy.layer[0].input_param.shape[0].dim[0] = 1
     with using(recording(card) if card else _core.cpu_backend()):
         net = net_from(str(deploy), phase)
-    net._forward(0, len(net.layers) - 1)
-    assert set(expected.split()) <= set(net._core.explain().passes)
+    net.runner.forward()
+    assert set(expected.split()) <= set(net.runner.core.explain().passes)
 
 
 def test_flatten_is_skipped_unless_the_plan_is_off(monkeypatch):
@@ -110,7 +110,7 @@ def test_flatten_is_skipped_unless_the_plan_is_off(monkeypatch):
     for mode, expected in (("on", ["skip_flatten"]), ("off", [])):
         monkeypatch.setenv("CAFFE_PLAN", mode)
         (net := net_from(spec)).forward()
-        assert net._core.explain().passes == expected
+        assert net.runner.core.explain().passes == expected
 
 
 def test_the_largest_tile(tolerance, rng):

@@ -174,6 +174,12 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
   return on_memory(from, bytes, stream, [&](void* memory) { std::memcpy(to, memory, bytes); });
 }
 
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  const void* source;
+  const CUresult found = on_memory(from, bytes, stream, [&](void* memory) { source = memory; });
+  return found ? found : cuMemcpyHtoDAsync(to, source, bytes, stream);
+}
+
 // An image is the path of a shared library.
 CUresult cuModuleLoadData(CUmodule* module, const void* path) {
   return on_device([&] {

@@ -98,7 +98,7 @@ def test_4178_a_net_keeps_its_device_on_a_new_thread(device):
     thread = threading.Thread(target=lambda: made.append(net_from(product())))
     thread.start()
     thread.join()
-    assert made[0]._core.backend.is_gpu == (device != "cpu")
+    assert made[0].runner.core.backend.is_gpu == (device != "cpu")
 
 
 def test_6902_load_image_is_rgb_from_0_to_1():
@@ -144,7 +144,7 @@ def test_step_finds_an_unwritable_folder_before_training():
 def test_stored_files_run_no_code(capsys):
     """Weights carry their layers' descriptions, and an .npz file can carry a pickle."""
     Path("planted.py").write_text("open('ran', 'w').close()")
-    model = net_from(product())._to_proto()
+    model = net_from(product()).to_proto()
     model.layer.add(
         name="python", type="Python", python_param={"module": "planted", "layer": "Any"}
     )

@@ -95,7 +95,7 @@ def limits() -> tuple[float, float]:
     matrix = torch.ones(rows, side, device=place())
     source, target = torch.ones(2, 1 << 26, device=place())
     actions: tuple[Callable[[], object], ...] = (
-        partial(net._forward, 1, 1),
+        partial(net.runner.forward, 1, 1),
         lambda: matrix @ matrix[:side],
         lambda: target.copy_(source),
     )
@@ -109,13 +109,13 @@ def share_of_limit(net: caffe.Net, seconds: float, training: bool) -> str:
     The plan may do less work than that, and a small net stays in the caches, so it can pass 100%.
     """
     arithmetic = traffic = 0.0
-    for index, (layer, wiring) in enumerate(zip(net.layers, net._wiring, strict=True)):
-        if count := multiply_adds(net, index):
-            products = 2 + wiring.propagates[0] if training else 1
+    for node in net.graph.nodes:
+        if count := multiply_adds(net.graph, node):
+            products = 2 + node.propagates[0] if training else 1
             arithmetic += (
-                products * count / (2 if layer.type.startswith(("Quaternion", "QFC")) else 1)
+                products * count / (2 if node.type.startswith(("Quaternion", "QFC")) else 1)
             )
-            blobs = [net._blobs[wiring.bottom[0]], net._blobs[wiring.top[0]], *layer.blobs]
+            blobs = [net.graph.blobs[node.bottom[0]], net.graph.blobs[node.top[0]], *node.blobs]
             traffic += products * 4 * sum(blob.count for blob in blobs)
     least, kind = max((arithmetic / limits()[0], "arithmetic"), (traffic / limits()[1], "memory"))
     return f"{least / seconds:.0%} of {kind}"

@@ -104,7 +104,7 @@ def _folders() -> None:
         models.build("imagenet/repaa-26").train_test.layer[0].transform_param
     )
     net = caffe.get_solver(subjects.write(models.Project(param, param, None))).net
-    ours = _images_per_second(iter(lambda: net._forward(0, 0) or net, None))  # type: ignore[func-returns-value]
+    ours = _images_per_second(iter(lambda: net.runner.forward(0, 0) or net, None))  # type: ignore[func-returns-value]
     loader = torch.utils.data.DataLoader(
         _Photos(paths),
         BATCH,

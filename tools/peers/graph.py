@@ -73,21 +73,18 @@ class Graph(nn.Module):  # type: ignore[misc]
     def __init__(self, net: caffe.Net) -> None:
         super().__init__()
         self.steps: list[tuple[Callable[..., Tensor], list[int], int]] = []
-        sources = list(range(len(net._blobs)))  # the tops of a Split are its bottom
-        for layer, wiring in zip(net._layer_params, net._wiring, strict=True):
+        sources = list(range(len(net.graph.blobs)))  # the tops of a Split are its bottom
+        for node in net.graph.nodes:
+            layer = node.param
             if layer.type == "Split":
-                sources[wiring.top[0] : wiring.top[-1] + 1] = [sources[wiring.bottom[0]]] * len(
-                    wiring.top
-                )
+                sources[node.top[0] : node.top[-1] + 1] = [sources[node.bottom[0]]] * len(node.top)
             elif layer.type not in ("Data", "Input", "Silence", "SoftmaxWithLoss"):
                 module = _module(
-                    layer, *(net._blobs[side[0]].shape for side in (wiring.bottom, wiring.top))
+                    layer, *(net.graph.blobs[side[0]].shape for side in (node.bottom, node.top))
                 )
                 if isinstance(module, nn.Module):
                     self.add_module(layer.name.replace(".", "_"), module)
-                self.steps.append(
-                    (module, [sources[blob] for blob in wiring.bottom], wiring.top[0])
-                )
+                self.steps.append((module, [sources[blob] for blob in node.bottom], node.top[0]))
 
     def forward(self, x: Tensor) -> Tensor:
         blobs = {0: x}

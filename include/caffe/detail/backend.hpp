@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <functional>
 #include <memory>
 
@@ -32,6 +33,8 @@ class Backend {
   virtual std::shared_ptr<void> allocate_scratch(Index bytes) { return allocate(bytes); }
   virtual void upload(void* /*device*/, const void* /*host*/, Index /*bytes*/) {}
   virtual void download(void* /*host*/, const void* /*device*/, Index /*bytes*/) {}
+  // Within the device. It may return before that is done.
+  virtual void copy(void* to, const void* from, Index bytes) { std::memcpy(to, from, bytes); }
   virtual void synchronize() {}
   // Also waits for other libraries' work on the device.
   virtual void synchronize_all() {}
@@ -65,7 +68,11 @@ std::string packing_key(const Correlation& product);
 using BackendPtr = std::shared_ptr<Backend>;
 
 // Zeroed and aligned for any vector.
-std::shared_ptr<void> allocate_host(Index bytes);
+std::shared_ptr<void> allocate_host(Index bytes, bool zeroed = true);
+// Refuses to allocate more than so many further bytes. A negative count lifts the limit.
+void limit_host_memory(Index more_bytes);
+// Compares on the CPU's threads.
+bool same_bytes(const void* a, const void* b, Index bytes);
 
 // Without a count of its own, it follows set_cpu_threads.
 BackendPtr cpu_backend(int threads = 0);

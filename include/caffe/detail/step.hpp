@@ -5,15 +5,15 @@
 #include <typeinfo>
 #include <vector>
 
-#include "caffe/buffer.hpp"
 #include "caffe/detail/cpu_loops.hpp"
+#include "caffe/detail/slot.hpp"
 
 namespace caffe {
 
 // A pointer field of a step's functor.
 struct Access {
-  BufferPtr buffer;
-  Index offset;  // in bytes, from the start of the buffer
+  int slot;      // its number in the recording
+  Index offset;  // in bytes, from the start of the slot
   Index field;   // in bytes, from the start of the functor
   bool writes;
 };
@@ -47,6 +47,7 @@ struct Step {
   const std::type_info* type;
   std::vector<std::byte> functor;
   std::vector<Access> accesses;
+  std::vector<Int64> fields;  // the bits of all but its pointers
   CpuLaunch cpu;
   GpuLaunch gpu;
   // For a GPU, the functor as C++ source with an @ for each access and a # for each argument, and
@@ -58,7 +59,12 @@ struct Step {
 
   Kernel kernel() const;
   void* address(const Access& access) const;
-  void bind(const Access& access, void* buffer_address);
+  void bind(const Access& access, void* slot_address);
+};
+
+struct Recording {
+  std::vector<SlotPtr> slots;
+  std::vector<Step> steps;
 };
 
 // Steps that do not depend on each other.

@@ -59,6 +59,14 @@ struct Convolution {
   CAFFE_INLINE Index source_channels() const { return window.transposed ? outputs : inputs; }
   CAFFE_INLINE Index target_channels() const { return window.transposed ? inputs : outputs; }
 
+  // With all that packing the weights needs, and nothing that a reshape changes.
+  CAFFE_INLINE Convolution of_any_size() const {
+    Convolution shape = *this;
+    shape.items = 0;
+    for (Axis& axis : shape.window.axes.items) axis.input = axis.output = 0;
+    return shape;
+  }
+
   CAFFE_INLINE bool has_whole_quaternions() const {
     return filter.quaternion && inputs == filter.channels;
   }

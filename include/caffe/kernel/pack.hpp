@@ -143,6 +143,11 @@ CAFFE_INLINE Pack<L> where_negative(Pack<L> key, Pack<L> then, Pack<L> otherwise
   return {typename Pack<L>::Floats((Bits(then.lanes) & mask) | (Bits(otherwise.lanes) & ~mask))};
 }
 
+template <int L>
+CAFFE_INLINE Pack<L> magnitude(Pack<L> p) {
+  return {typename Pack<L>::Floats(typename Pack<L>::Bits(p.lanes) & 0x7fffffff)};
+}
+
 // A float's top byte keeps its sign and whether it is zero.
 template <int L>
 CAFFE_INLINE void store_top_bytes(Pack<L> p, unsigned char* to) {

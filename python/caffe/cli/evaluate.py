@@ -54,15 +54,15 @@ def _milliseconds(action: Callable[[], None], iterations: int) -> float:
 def benchmark(options: argparse.Namespace) -> None:
     """Time a model's forward and backward passes."""
     net = _open_net(options, TEST if options.phase == "TEST" else TRAIN)
-    count, last = options.iterations, len(net.layers) - 1
+    count = options.iterations
     log.info("*** Benchmark begins ***")
     log.info("Testing for %d iterations.", count)
-    forward = _milliseconds(partial(net._forward, 0, last), count)
-    backward = _milliseconds(partial(net._backward, last, 0), count)
+    forward = _milliseconds(net.runner.forward, count)
+    backward = _milliseconds(net.runner.backward, count)
 
     log.info("Average time per layer, each run alone and unfused: ")
-    for i, name in enumerate(net._layer_names):
-        for label, run in (("forward", net._forward), ("backward", net._backward)):
+    for i, name in enumerate(node.name for node in net.graph.nodes):
+        for label, run in (("forward", net.runner.forward), ("backward", net.runner.backward)):
             log.info("%10s\t%s: %g ms.", name, label, _milliseconds(partial(run, i, i), count))
     log.info("Average Forward pass: %g ms.", forward)
     log.info("Average Backward pass: %g ms.", backward)

@@ -18,6 +18,7 @@ from caffe.support.files import StrPath
 class PlacedLayer:
     param: Message
     place: str
+    is_inserted: bool = False
 
 
 class Description:
@@ -150,5 +151,5 @@ def _insert_splits(layers: list[PlacedLayer]) -> list[PlacedLayer]:
                 param.loss_weight[position] = 0
             for (user, slot), copy in zip(users, tops[bool(weight) :], strict=True):
                 user.bottom[slot] = copy
-            result.append(PlacedLayer(split, layer.place))
+            result.append(PlacedLayer(split, layer.place, is_inserted=True))
     return result

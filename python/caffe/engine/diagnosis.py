@@ -1,16 +1,14 @@
 """Finds the causes of results that are silently useless, or not finite."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from caffe.engine.graph import Graph
+from caffe.engine.runner import Runner
 from caffe.proto import Message, caffe_pb2
 from caffe.support.errors import some_of
 from caffe.support.logs import log
-
-if TYPE_CHECKING:
-    from caffe.engine.net import Net
 
 _NORMS = {
     "BatchNorm": "batch_norm_param",
@@ -32,11 +30,32 @@ def _uses_stored_statistics(layer: Message, training: bool) -> bool:
     return bool(layer.phase == caffe_pb2.TEST) if layer.HasField("phase") else not training
 
 
-def warn_of_empty_layers(net: "Net") -> None:
+class Advice:
+    """Warns once, before the first pass each way."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.has_checked_weights = self._has_checked_gradients = False
+
+    def before_forward(self) -> None:
+        if not self.has_checked_weights:
+            _warn_of_empty_layers(self._graph)
+            self.has_checked_weights = True
+
+    def before_backward(self) -> None:
+        if not self._has_checked_gradients:
+            _warn_if_no_gradient(self._graph)
+            self._has_checked_gradients = True
+
+
+def _warn_of_empty_layers(graph: Graph) -> None:
     unmeasured, unfilled = [], []
-    for param, layer in zip(net._layer_params, net.layers, strict=True):
+    for param, layer in ((node.param, node.layer) for node in graph.nodes):
         if param.type in _NORMS:
-            if _uses_stored_statistics(param, net._training) and not layer.blobs[-1].data.any():
+            if (
+                _uses_stored_statistics(param, graph.phase == caffe_pb2.TRAIN)
+                and not layer.blobs[-1].data.any()
+            ):
                 unmeasured.append(param.name)
         elif param.type in _ZERO_BY_DEFAULT:
             has_filler = getattr(param, _ZERO_BY_DEFAULT[param.type]).HasField("weight_filler")
@@ -56,36 +75,36 @@ def warn_of_empty_layers(net: "Net") -> None:
         )
 
 
-def warn_if_no_gradient(net: "Net") -> None:
-    if not any(wiring.needs_backward for wiring in net._wiring):
+def _warn_if_no_gradient(graph: Graph) -> None:
+    if not any(node.needs_backward for node in graph.nodes):
         log.warning(
             "No layer runs backward, so the gradients stay zero. A net without a loss needs "
             "force_backward: true"
         )
 
 
-def layers_with_bad_weights(net: "Net") -> Iterator[str]:
-    for name, blobs in net.params.items():
-        if any(np.isnan(blob.data).any() for blob in blobs):
-            yield name
+def layers_with_bad_weights(graph: Graph) -> Iterator[str]:
+    return (n.name for n in graph.nodes if any(np.isnan(blob.data).any() for blob in n.blobs))
 
 
-def first_not_finite(net: "Net", passes: int) -> str:
+def first_not_finite(runner: Runner, passes: int) -> str:
     """Run forward layer by layer, and say where values first stop being finite."""
-    rates = net._core.lr_mults
+    graph, core = runner.graph, runner.core
+    # What a recurrent layer carries over comes from after the failure.
+    for index in set(range(len(graph.nodes))).difference(runner.python_steps):
+        carried = np.frombuffer(core.state(index), np.float32)
+        core.set_state(index, np.where(np.isfinite(carried), carried, 0).tobytes())
     for _ in range(passes):
-        for index, (layer, wiring) in enumerate(zip(net.layers, net._wiring, strict=True)):
-            if index not in net._passes.hosts:
-                net._core.forward(index, index)
-            elif wiring.bottom:  # a source that is written in Python cannot give its batch again
-                net._passes.hosts[index].forward()
-            if all(np.isfinite(net._blobs[top].data).all() for top in wiring.top):
+        for node in graph.nodes:
+            if node.index not in runner.python_steps:
+                core.forward(node.index, node.index)
+            elif node.bottom:  # a source that is written in Python cannot give its batch again
+                runner.python_steps[node.index].forward()
+            if all(np.isfinite(graph.blobs[top].data).all() for top in node.top):
                 continue
-            where = f'{layer.type} layer "{net._layer_names[index]}"'
-            learned = (
-                blob for blob, i in zip(layer.blobs, wiring.learnables, strict=True) if rates[i]
-            )
-            if not wiring.bottom and not wiring.learnables:
+            where = f'{node.type} layer "{node.name}"'
+            learned = (blob for blob, learns in zip(node.blobs, node.learns, strict=True) if learns)
+            if not node.bottom and not node.blobs:
                 return f"The data of {where} is not finite"
             if not all(np.isfinite(blob.data).all() for blob in learned):
                 return f"The weights of {where} are not finite. Try a lower base_lr"

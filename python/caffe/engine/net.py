@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,10 @@ from caffe import _core
 from caffe._core import Error
 from caffe.data.sources import attach_files
 from caffe.engine import device, diagnosis, positions, python_layers, weights
-from caffe.engine.description import Description, PlacedLayer
+from caffe.engine.description import Description
+from caffe.engine.graph import Graph
 from caffe.engine.layer import BlobVec, Layer
-from caffe.engine.ranges import Callback, Passes
+from caffe.engine.runner import Arrays, Callback, Runner
 from caffe.engine.seeds import next_seed
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import array_to_blobproto
@@ -25,8 +25,6 @@ from caffe.support.files import StrPath
 from caffe.support.hdf5 import create_hdf5
 
 TRAIN, TEST = caffe_pb2.TRAIN, caffe_pb2.TEST
-
-Arrays = dict[str, NDArray[np.float32]]
 
 
 def layer_type_list() -> list[str]:
@@ -57,15 +55,18 @@ class Net:
             self.copy_from(weights)
 
     @classmethod
-    def _described(
+    def from_description(
         cls,
-        stated: tuple[Description, Message],
+        description: Description,
+        state: Message,
         seed: int,
+        *,
         passes: int = 1,
         planned: bool | None = None,
     ) -> "Net":
+        """`passes` is a solver's iter_size, and `planned` overrides CAFFE_PLAN."""
         net = cls.__new__(cls)
-        net._build(*stated, seed, passes, planned)
+        net._build(description, state, seed, passes, planned)
         return net
 
     def _build(
@@ -78,63 +79,50 @@ class Net:
     ) -> None:
         placed = description.layers(state)
         backend = device.backend()
-        specs, hosts = [], {}
+        specs, steps = [], {}
         for index, layer in enumerate(placed):
             specs.append(spec := _core.LayerSpec(to_params(layer.param), layer.place))
             spec.passes_at_once = passes
             with at_place(layer.place):
                 attach_files(spec, layer.param, state.phase, backend)
                 if layer.param.type in python_layers.TYPES:
-                    hosts[index] = python_layers.Host(layer.param, layer.place, state.phase)
-                    hosts[index].attach(spec, backend)
-        optimise = device.setting("CAFFE_PLAN", "on", "off") == "on" if planned is None else planned
+                    steps[index] = python_layers.PythonStep(layer.param, layer.place, state.phase)
+                    steps[index].attach(spec, backend)
+        if planned is None:
+            planned = device.setting("CAFFE_PLAN", "on", "off") == "on"
         force_backward = description.param.force_backward
-        self._core = _core.Net(specs, state.phase == TRAIN, force_backward, backend, seed, optimise)
-        self._passes = Passes(self._core, hosts, any(spec.has_varying_records for spec in specs))
+        core = _core.Net(specs, state.phase == TRAIN, force_backward, backend, seed, planned)
         self.name: str = description.param.name
         self.layers = [
-            hosts[i].layer if i in hosts else Layer(x.param) for i, x in enumerate(placed)
+            steps[i].layer if i in steps else Layer(x.param) for i, x in enumerate(placed)
         ]
-        self._index_layers(placed)
-        self._index_blobs()
-        positions.start(self)
-        self._training = state.phase == TRAIN
-        self._has_run = self._has_run_backward = False
+        self.graph = Graph(core, placed, self.layers, state.phase)
+        self.runner = Runner(core, self.graph, steps, any(s.has_varying_records for s in specs))
+        self._index_by_name()
+        positions.start(self.runner)
+        self.advice = diagnosis.Advice(self.graph)
         with at_place(description.origin):
-            weights.assign(weights.match_layers(weights.stored_in(self._layer_params), self.params))
+            weights.assign(
+                weights.match_layers(weights.stored_in(x.param for x in placed), self.params)
+            )
 
-    def _index_layers(self, placed: list[PlacedLayer]) -> None:
-        self._wiring = self._core.wiring
-        self._layer_params = [layer.param for layer in placed]
-        self._layer_names = [param.name for param in self._layer_params]
+    def _index_by_name(self) -> None:
+        """pycaffe's attributes, with the private ones that scripts use."""
+        nodes = self.graph.nodes
+        self._layer_names = [node.name for node in nodes]
+        self._blob_names = names = self.graph.blob_names
+        self._blobs = self.graph.blobs
+        self._blob_indices = {name: index for index, name in enumerate(names)}
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers, strict=True))
-        self.params: dict[str, BlobVec] = OrderedDict()
-        self._borrowed: dict[str, list[bool]] = {}  # which blobs an earlier layer owns
-        owned = 0
-        for index, (name, layer) in enumerate(zip(self._layer_names, self.layers, strict=True)):
-            if not layer.blobs:
-                layer.blobs += self._core.parameters(index)
-            if not layer.blobs:
-                continue
-            if name in self.params:
-                raise Error(f"{placed[index].place}: an earlier layer has the same name")
-            learnables = self._wiring[index].learnables
-            self.params[name], self._borrowed[name] = layer.blobs, [i < owned for i in learnables]
-            owned = max(owned, max(learnables) + 1)
-
-    def _index_blobs(self) -> None:
-        self._blob_names = names = self._core.blob_names
-        self._blobs = self._core.blobs()
+        self.params: dict[str, BlobVec] = OrderedDict((n.name, n.blobs) for n in nodes if n.blobs)
         self.blobs = OrderedDict(zip(names, self._blobs, strict=True))
-        self.outputs = [names[i] for i in self._core.outputs]
-        self.inputs = [top for p in self._layer_params if p.type == "Input" for top in p.top]
-        self.bottom_names: dict[str, list[str]] = OrderedDict()
-        self.top_names: dict[str, list[str]] = OrderedDict()
+        self.outputs = [names[i] for i in self.graph.outputs]
+        self.inputs = [names[top] for node in nodes if node.type == "Input" for top in node.top]
+        self.bottom_names = OrderedDict((n.name, [names[i] for i in n.bottom]) for n in nodes)
+        self.top_names = OrderedDict((n.name, [names[i] for i in n.top]) for n in nodes)
         self._blob_loss_weights = [0.0] * len(names)
-        for name, wiring in zip(self._layer_names, self._wiring, strict=True):
-            self.bottom_names[name] = [names[i] for i in wiring.bottom]
-            self.top_names[name] = [names[i] for i in wiring.top]
-            for top, weight in zip(wiring.top, wiring.loss_weights, strict=True):
+        for node in nodes:
+            for top, weight in zip(node.top, node.loss_weights, strict=True):
                 self._blob_loss_weights[top] = weight
         self.blob_loss_weights = OrderedDict(zip(names, self._blob_loss_weights, strict=True))
 
@@ -147,9 +135,11 @@ class Net:
     ) -> Arrays:
         """Run layers `start` to `end`, and return views of the outputs and of `blobs`."""
         self._set(inputs, self.inputs, "data")
-        self._check_once()
-        self._forward(self._index(start, 0), self._index(end, len(self.layers) - 1))
-        names = [*(self.outputs if end is None else self.top_names[end]), *(blobs or [])]
+        self.advice.before_forward()
+        extra = list(blobs or ())
+        first, last = self._index(start, 0), self._index(end, self.runner.last)
+        self.runner.forward(first, last, self._indices_of(extra))
+        names = (self.outputs if end is None else self.top_names[end]) + extra
         return {name: self.blobs[name].data for name in names}
 
     def backward(
@@ -161,11 +151,13 @@ class Net:
     ) -> Arrays:
         """Run layers `start` down to `end`, and return the gradients of the inputs and `diffs`."""
         self._set(outputs, self.outputs, "diff")
-        if not self._has_run_backward:
-            diagnosis.warn_if_no_gradient(self)
-            self._has_run_backward = True
-        self._backward(self._index(start, len(self.layers) - 1), self._index(end, 0))
-        names = [*(self.inputs if end is None else self.bottom_names[end]), *(diffs or [])]
+        self.advice.before_backward()
+        extra = list(diffs or ())
+        first, last = self._index(start, self.runner.last), self._index(end, 0)
+        self.runner.backward(first, last, self._indices_of(extra))
+        if last > 0:
+            self.runner.backward_through_splits(first, last)
+        names = (self.inputs if end is None else self.bottom_names[end]) + extra
         return {name: self.blobs[name].diff for name in names}
 
     def forward_all(self, blobs: Iterable[str] | None = None, **inputs: ArrayLike) -> Arrays:
@@ -198,55 +190,53 @@ class Net:
 
     def before_forward(self, callback: Callback) -> None:
         """Call this with each layer's index. A net with callbacks runs layer by layer."""
-        self._passes.before_forward.append(callback)
+        self.runner.before_forward.append(callback)
 
     def after_forward(self, callback: Callback) -> None:
-        self._passes.after_forward.append(callback)
+        self.runner.after_forward.append(callback)
 
     def before_backward(self, callback: Callback) -> None:
-        self._passes.before_backward.append(callback)
+        self.runner.before_backward.append(callback)
 
     def after_backward(self, callback: Callback) -> None:
-        self._passes.after_backward.append(callback)
+        self.runner.after_backward.append(callback)
 
     def reshape(self) -> None:
         """Pass on changes to the shapes of the inputs, as each forward pass also does."""
-        self._core.reshape()
+        self.runner.core.reshape()
 
     def learned_parameters(self) -> int:
         """How many numbers the solver learns: no running statistics, and shared ones once."""
-        counts = {
-            i: blob.count
-            for layer, wiring in zip(self.layers, self._wiring, strict=True)
-            for i, blob in zip(wiring.learnables, layer.blobs, strict=True)
-        }
-        return sum(counts[i] for i, rate in enumerate(self._core.lr_mults) if rate)
+        return sum(
+            blob.count
+            for node in self.graph.nodes
+            for blob, learns, borrowed in zip(node.blobs, node.learns, node.borrowed, strict=True)
+            if learns and not borrowed
+        )
 
     def clear_param_diffs(self) -> None:
-        self._core.clear_gradients()
+        self.runner.core.clear_gradients()
 
     def copy_from(self, weights_file: StrPath) -> None:
-        weights.load_weights(weights_file, self.params, self._borrowed)
+        weights.load_weights(weights_file, self.graph)
 
     load_hdf5 = copy_from
 
     def share_with(self, other: "Net") -> None:
-        """Use the very weights of the layers of the same name in `other`."""
-        theirs = {name: index for index, name in enumerate(other._layer_names)}
-        for index, name in enumerate(self._layer_names):
-            if name in theirs and self.layers[index].blobs:
-                self._core.share_weights(index, other._core, theirs[name])
+        """Use the very weights of the layers in `other` that have the same name, and of the
+        parameters that do."""
+        weights.share(self.runner.core, self.graph, other.graph)
 
     def save(self, weights_file: StrPath, with_diffs: bool = False) -> None:
-        write_binary(weights_file, self._to_proto(with_diffs))
+        write_binary(weights_file, self.to_proto(with_diffs))
 
-    def _to_proto(self, with_diffs: bool = False) -> Message:
+    def to_proto(self, with_diffs: bool = False) -> Message:
         model = caffe_pb2.NetParameter(name=self.name)
-        for param, layer in zip(self._layer_params, self.layers, strict=True):
+        for node in self.graph.nodes:
             saved = model.layer.add()
-            saved.CopyFrom(param)
+            saved.CopyFrom(node.param)
             del saved.blobs[:]
-            for blob in layer.blobs:
+            for blob in node.blobs:
                 saved.blobs.append(array_to_blobproto(blob.data, blob.diff if with_diffs else None))
         return model
 
@@ -254,43 +244,29 @@ class Net:
         with create_hdf5(weights_file) as file:
             for side in ("data", "diff")[: 1 + with_diffs]:
                 layers = file.create_group(side)
-                for name, blobs in self.params.items():
-                    group = layers.require_group(name)
-                    for index, blob in enumerate(blobs):
-                        if not self._borrowed[name][index]:
+                for node in (node for node in self.graph.nodes if node.blobs):
+                    group = layers.require_group(node.name)
+                    for index, blob in enumerate(node.blobs):
+                        if not node.borrowed[index]:
                             group[str(index)] = getattr(blob, side)
 
-    def _check_once(self) -> None:
-        if not self._has_run:
-            diagnosis.warn_of_empty_layers(self)
-            self._has_run = True
-
     def _forward(self, first: int, last: int) -> None:
-        self._passes.forward(first, last)
+        self.runner.forward(first, last)
 
     def _backward(self, first: int, last: int) -> None:
-        self._passes.backward(first, last)
+        self.runner.backward(first, last)
 
     def _bottom_ids(self, layer: int) -> list[int]:
-        return self._wiring[layer].bottom
+        return self.graph.nodes[layer].bottom
 
     def _top_ids(self, layer: int) -> list[int]:
-        return self._wiring[layer].top
+        return self.graph.nodes[layer].top
 
-    def _loss(self) -> float:
-        weighted = zip(self._blobs, self._blob_loss_weights, strict=True)
-        return sum(weight * float(blob.data.sum()) for blob, weight in weighted if weight)
-
-    def _mean_outputs(self, passes: int) -> Arrays:
-        if self._passes.need_python:
-            runs = ({n: v.astype(float) for n, v in self.forward().items()} for _ in range(passes))
-            totals = reduce(lambda a, b: {name: a[name] + b[name] for name in a}, runs)
-            return {name: np.asarray(total / passes, np.float32) for name, total in totals.items()}
-        flat, means = np.array(self._core.evaluate(passes), np.float32), {}
-        for name in self.outputs:
-            values, flat = np.split(flat, [self.blobs[name].count])
-            means[name] = values.reshape(self.blobs[name].shape)
-        return means
+    def _indices_of(self, blobs: list[str]) -> list[int]:
+        for name in blobs:
+            if name not in self._blob_indices:
+                raise Error(f'the net has no blob "{name}"{suggestion(name, self.blobs)}')
+        return [self._blob_indices[name] for name in blobs]
 
     def _index(self, layer: str | None, default: int) -> int:
         if layer is None:

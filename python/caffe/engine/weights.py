@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from caffe._core import Blob, Error
+from caffe._core import Blob, Error, Net
+from caffe.engine.graph import Graph
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import blobproto_to_array, has_old_shape
 from caffe.proto.files import read_binary
@@ -103,12 +104,33 @@ def _read_hdf5(
     return stored
 
 
-def load_weights(
-    path: StrPath, params: Parameters, borrowed: Mapping[str, Sequence[bool]]
-) -> list[str]:
+def share(core: Net, graph: Graph, owner: Graph) -> None:
+    """A layer's name counts before a parameter's."""
+    by_layer = {node.name: node.blobs for node in owner.nodes}
+    by_name = {
+        spec.name: blob
+        for node in owner.nodes
+        for spec, blob in zip(node.param.param, node.blobs, strict=False)
+        if spec.name
+    }
+    for node in sorted((n for n in graph.nodes if n.blobs), key=lambda n: n.name in by_layer):
+        theirs: Sequence[Blob | None] = [by_name.get(spec.name) for spec in node.param.param]
+        if node.name in by_layer and len(theirs := by_layer[node.name]) != len(node.blobs):
+            raise Error(
+                f"{node.place}: it has {len(node.blobs)} blobs, but the layer to share them with "
+                f"has {len(theirs)}"
+            )
+        for index, blob in enumerate(theirs):
+            if blob is not None:
+                core.share_weights(node.index, index, blob)
+
+
+def load_weights(path: StrPath, graph: Graph) -> list[str]:
     """Load by layer name, and return the layers left unfilled. Nothing changes if any misfits."""
+    nodes = {node.name: node for node in graph.nodes if node.blobs}
+    params = {name: node.blobs for name, node in nodes.items()}
     if is_hdf5(path):
-        stored = _read_hdf5(path, borrowed)
+        stored = _read_hdf5(path, {name: node.borrowed for name, node in nodes.items()})
     else:
         model = read_binary(path, caffe_pb2.NetParameter())
         old = (layer.layer if layer.HasField("layer") else layer for layer in model.layers)
@@ -124,6 +146,7 @@ def load_weights(
     assign(pairs)
     if unused := [name for name in stored if name not in params]:
         log.warning("%s has weights that no layer takes: %s", path, ", ".join(unused))
-    if unfilled := [name for name in params if name not in stored]:
+    filled = {i for name, node in nodes.items() if name in stored for i in node.learnables}
+    if unfilled := [name for name, node in nodes.items() if not filled.issuperset(node.learnables)]:
         log.warning("%s has no weights for: %s", path, ", ".join(unfilled))
     return unfilled

@@ -156,10 +156,10 @@ def deploy(
     kept = without_training(description, state, item_shape)
     param = caffe_pb2.NetParameter(layer=[layer for layer, _ in kept])
     with device.using(_core.cpu_backend()):
-        net = Net._described((Description(param, Block(str(model))), state), 0)
+        net = Net.from_description(Description(param, Block(str(model))), state, 0)
     unfilled = set(net.params)
     for file in weight_files:
-        unfilled &= set(load_weights(file, net.params, net._borrowed))
+        unfilled &= set(load_weights(file, net.graph))
     if unfilled:
         raise Error(
             f"nothing was written, since there are no weights for: {', '.join(sorted(unfilled))}"

@@ -31,14 +31,6 @@ _KINDS = {
     "weight": ("Convolution", "Deconvolution", "InnerProduct", "QIP", "PReLU", "Scale"),
 }
 
-# These treat each channel, or each quaternion, on its own.
-_KEEP_ORDER = {
-    "AbsVal", "BatchNorm", "Clip", "Dropout", "ELU", "Eltwise", "FQReLU", "Flatten", "ModReLU",
-    "Pooling", "PReLU", "QuaternionBatchNorm", "QuaternionDropout", "QuaternionPooling", "ReLU",
-    "SQReLU", "Scale", "Sigmoid", "Softmax", "Split", "Swish", "TanH",
-}  # fmt: skip
-_MIX_CHANNELS = {"Concat", "Slice", "Reshape", "LRN", "Crop", "Tile"}
-
 
 def _components(layer: Message) -> tuple[int, int]:
     """How many components a layer sees in the numbers of its bottom and its top, or 0 for any."""
@@ -60,25 +52,25 @@ class _Orders:
     """For each blob, which PyTorch channel each of ours is."""
 
     def __init__(self, net: Net) -> None:
-        self._net, self._parents = net, list(range(len(net._blobs)))
-        layers = list(zip(net._layer_params, net._wiring, strict=True))
-        for layer, wiring in layers:
-            for blob in wiring.bottom + wiring.top if layer.type in _KEEP_ORDER else ():
-                self._parents[self._source(blob)] = self._source(wiring.bottom[0])
+        self._blobs, nodes = net.graph.blobs, net.graph.nodes
+        self._parents = list(range(len(self._blobs)))
+        for node in nodes:
+            for blob in node.bottom + node.top if node.traits.keeps_channel_order else ():
+                self._parents[self._source(blob)] = self._source(node.bottom[0])
         self._components: dict[int, int] = {}
-        for layer, wiring in layers:
-            for blobs, n in zip((wiring.bottom, wiring.top), _components(layer), strict=True):
+        for node in nodes:
+            for blobs, n in zip((node.bottom, node.top), _components(node.param), strict=True):
                 if n and self._components.setdefault(self._source(blobs[0]), n) != n:
                     raise Error(
-                        f'layer "{layer.name}" groups channels differently from its neighbour'
+                        f'layer "{node.name}" groups channels differently from its neighbour'
                     )
         # After the last weights, such as in a Slice of the scores, the order is only reported.
-        last = max((i for i, wiring in enumerate(net._wiring) if wiring.learnables), default=0)
-        for layer, wiring in layers[:last]:
-            if layer.type in _MIX_CHANNELS and any(map(self.changes, wiring.bottom + wiring.top)):
+        last = max((node.index for node in nodes if node.blobs), default=0)
+        for node in nodes[:last]:
+            if node.traits.moves_channels and any(map(self.changes, node.bottom + node.top)):
                 raise Error(
-                    f"the weights do not show how PyTorch orders the channels around {layer.type} "
-                    f'layer "{layer.name}"'
+                    f"the weights do not show how PyTorch orders the channels around {node.type} "
+                    f'layer "{node.name}"'
                 )
 
     def _source(self, blob: int) -> int:
@@ -88,10 +80,10 @@ class _Orders:
 
     def of(self, blob: int) -> Array:
         source = self._source(blob)
-        shape, n = self._net._blobs[source].shape, self._components.get(source, 1)
+        shape, n = self._blobs[source].shape, self._components.get(source, 1)
         order = np.arange(shape[1] if len(shape) > 1 else 1).reshape(n, -1).T.ravel()
         # After a Flatten, each channel has become a run of pixels.
-        pixels = self._net._blobs[blob].shape[1] // len(order) if len(shape) > 1 else 1
+        pixels = self._blobs[blob].shape[1] // len(order) if len(shape) > 1 else 1
         return (order[:, None] * pixels + np.arange(pixels)).ravel()
 
     def changes(self, blob: int) -> bool:
@@ -123,9 +115,9 @@ def _pairs(
         for name, m in modules.items()
     }
     left = {
-        name: i
-        for i, name in enumerate(net._layer_names)
-        if name in net.params and not _scales_norm(net, i)
+        node.name: node.index
+        for node in net.graph.nodes
+        if node.blobs and not _scales_norm(net, node.index)
     }
     for module, layer in names.items():
         if module not in modules or layer not in left:
@@ -283,30 +275,27 @@ def load_torch_weights(
     """
     modules, orders, assignments = _modules(state), _Orders(net), []
     for index, module in list(_pairs(net, modules, names or {})):
-        layer, wiring = net._layer_params[index], net._wiring[index]
+        node = net.graph.nodes[index]
         blobs = list(net.layers[index].blobs)
         if _scales_norm(net, index + 1):
             blobs += net.layers[index + 1].blobs
-        with at_place(f'module "{module}", for layer "{layer.name}"'):
+        with at_place(f'module "{module}", for layer "{node.name}"'):
             converter = _Converter(
                 modules[module],
-                orders.of(wiring.bottom[0]),
-                orders.of(wiring.top[0]),
+                orders.of(node.bottom[0]),
+                orders.of(node.top[0]),
                 blobs[0].shape,
             )
             assignments += weights.match_blobs(
-                [weights.Stored(v) for v in converter.blobs(layer)], blobs
+                [weights.Stored(v) for v in converter.blobs(node.param)], blobs
             )
     weights.assign(assignments)
 
     sliced = [
-        blob
-        for layer, w in zip(net.layers, net._wiring, strict=True)
-        if layer.type in _MIX_CHANNELS
-        for blob in w.bottom
+        blob for node in net.graph.nodes if node.traits.moves_channels for blob in node.bottom
     ]
-    ends = [net._blob_names.index(name) for name in net.inputs + net.outputs] + sliced
-    changed = {net._blob_names[blob]: orders.of(blob) for blob in ends if orders.changes(blob)}
+    ends = [net.graph.blob_names.index(name) for name in net.inputs + net.outputs] + sliced
+    changed = {net.graph.blob_names[blob]: orders.of(blob) for blob in ends if orders.changes(blob)}
     if changed:
         log.warning(
             "These blobs have interleaved channels where PyTorch has blocks: %s", ", ".join(changed)

@@ -103,7 +103,7 @@ class Trainer:
             data_layers(param, TEST)[0].data_param.batch_size = batch
             stated = Description(param, Block(self._run.cell.name)), caffe_pb2.NetState(phase=TEST)
             with device.using(self._backend):
-                net = Net._described(stated, self._run.seed)
+                net = Net.from_description(*stated, self._run.seed)
             net.share_with(self.solver.net)
             _accuracy_output(net)
             nets.append((net, batch, len(rows) // batch))
@@ -113,7 +113,7 @@ class Trainer:
         """Accuracy and loss."""
         correct, loss = 0, 0.0
         for net, batch, passes in self.scorers(split):
-            means = net._mean_outputs(passes)
+            means = net.runner.mean_outputs(passes)
             correct += round(float(means[_accuracy_output(net)]) * batch * passes)
             loss += (
                 batch
@@ -178,7 +178,7 @@ def train(
         "threads": None if backend.is_gpu else 1,
         "seconds": round(time.perf_counter() - start, 2),
     }
-    return Result(row, curve, solver.net._to_proto().SerializeToString())
+    return Result(row, curve, solver.net.to_proto().SerializeToString())
 
 
 def check(run: Run, data: StudyData) -> None:

@@ -63,12 +63,12 @@ class Snapshots:
         state = caffe_pb2.SolverState(iter=solver.iter, learned_net=str(model), current_step=step)
         state.run, state.checksum = self._run, _checksum(solver)
         for index, net in enumerate([solver.net, *solver.test_nets]):
-            for layer, (seed, passes) in positions.cursors(net).items():
+            for layer, (seed, passes) in positions.cursors(net.runner).items():
                 state.cursor.add(net=index, layer=layer, seed=seed, passes=passes)
-            for layer, content in positions.states(net).items():
+            for layer, content in positions.states(net.runner).items():
                 state.layer_state.add(net=index, layer=layer, state=content)
         log.info("Snapshotting solver state to %s file %s", kind, state_file)
-        history = [blob.data for blob in solver._core.history()]
+        history = [blob.data for blob in solver.history]
         if in_hdf5:
             _write_hdf5_state(state_file, state, history)
         else:
@@ -84,21 +84,22 @@ class Snapshots:
                 raise Error(
                     "this is not a solver state. To start from a caffemodel, give it as weights"
                 )
-            history = weights.match_blobs(stored_history, solver._core.history())
+            history = weights.match_blobs(stored_history, solver.history)
             # The weights beside the state come first, since the folder may have been moved.
             written = Path(os.fsdecode(state.learned_net))
             beside = Path(state_file).parent / written.name
             model = beside if strict or os.path.exists(beside) else written  # noqa: PTH110
-            if unfilled := weights.load_weights(model, solver.net.params, solver.net._borrowed):
+            if unfilled := weights.load_weights(model, solver.net.graph):
                 raise Error(
                     f"{model} is cut short, or for another net: it lacks {some_of(unfilled)}"
                 )
             for index, net in enumerate([solver.net, *solver.test_nets]):
                 positions.set_cursors(
-                    net, {c.layer: (c.seed, c.passes) for c in state.cursor if c.net == index}
+                    net.runner,
+                    {c.layer: (c.seed, c.passes) for c in state.cursor if c.net == index},
                 )
                 positions.set_states(
-                    net, {s.layer: s.state for s in state.layer_state if s.net == index}
+                    net.runner, {s.layer: s.state for s in state.layer_state if s.net == index}
                 )
             weights.assign(history)
             if state.HasField("checksum") and state.checksum != _checksum(solver):
@@ -180,17 +181,15 @@ def _age(path: Path) -> tuple[int, int]:
 
 def _checksum(solver: "Solver") -> int:
     total = 0
-    for blob in chain(*solver.net.params.values(), solver._core.history()):
+    for blob in chain(*solver.net.params.values(), solver.history):
         total = zlib.crc32(blob.data.reshape(-1).data, total)
     return total
 
 
 def _require_finite(solver: "Solver") -> None:
     """The loss shows a bad update only in the next iteration, which would be too late."""
-    layer = next(diagnosis.layers_with_bad_weights(solver.net), None)
-    if layer is not None or not all(
-        np.isfinite(blob.data).all() for blob in solver._core.history()
-    ):
+    layer = next(diagnosis.layers_with_bad_weights(solver.net.graph), None)
+    if layer is not None or not all(np.isfinite(blob.data).all() for blob in solver.history):
         what = "the last update is" if layer is None else f'the weights of layer "{layer}" are'
         raise DivergedError(
             f"training diverged before iteration {solver.iter}: {what} not finite, so no snapshot "

@@ -56,15 +56,19 @@ class Solver:
             settings = SolverSettings.read(settings, self._TYPE)
         self.param = param = settings.param
         seeds = random.Random(param.random_seed if param.random_seed >= 0 else next_seed())
-        self.net = Net._described(settings.train_net(), seeds.getrandbits(64), param.iter_size)
-        self.test_nets = [Net._described(n, seeds.getrandbits(64)) for n in settings.test_nets()]
+        self.net = Net.from_description(
+            *settings.train_net(), seeds.getrandbits(64), passes=param.iter_size
+        )
+        self.test_nets = [
+            Net.from_description(*n, seeds.getrandbits(64)) for n in settings.test_nets()
+        ]
         for net in self.test_nets:
             net.share_with(self.net)
-            net._has_run = True  # it has no statistics before training, which is no mistake
+            net.advice.has_checked_weights = True  # it rightly has no statistics yet
         for file in settings.weight_files():
             self.net.copy_from(file)
         self.monitors: list[Monitor] = []
-        self._core = _core.Solver(self.net._core, to_params(param))
+        self._core = _core.Solver(self.net.runner.core, to_params(param))
         self._snapshots = snapshots.Snapshots(settings.snapshot_prefix())
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._slice = 1
@@ -76,6 +80,11 @@ class Solver:
     @property
     def iter(self) -> int:
         return self._core.iteration
+
+    @property
+    def history(self) -> list[_core.Blob]:
+        """A blob for each parameter, then a second such run for rules that keep two."""
+        return self._core.history()
 
     @property
     def lr(self) -> float:
@@ -90,13 +99,15 @@ class Solver:
         """Returns whether it was asked to stop."""
         param = self.param
         self._recent_losses.clear()
-        self.net._check_once()
+        self.net.advice.before_forward()
         if param.snapshot and not self._has_checked_folder:
             self._snapshots.check_writable()
             self._has_checked_folder = True
         while self.iter < end and not self._stopping:
             if self._is_due(param.test_interval) and (self.iter > 0 or param.test_initialization):
                 self._test_all()
+                if self._stopping:  # so that it keeps the weights that were tested
+                    break
             displays = self._is_due(param.display)
             losses = self._run(1 if displays else min(self._quiet_stretches(end)))
             if displays:
@@ -127,7 +138,7 @@ class Solver:
             return
         if self._is_due(param.display):
             self.net.forward()
-            self._recent_losses.append(self.net._loss())
+            self._recent_losses.append(self.net.runner.loss())
             log.info("Iteration %d, loss = %g", self.iter, statistics.fmean(self._recent_losses))
         if self._is_due(param.test_interval):
             self._test_all()
@@ -173,7 +184,7 @@ class Solver:
         net = self.test_nets[net_index]
         log.info("Iteration %d, Testing net (#%d)", self.iter, net_index)
         net.share_with(self.net)
-        scores = net._mean_outputs(self.param.test_iter[net_index])
+        scores = net.runner.mean_outputs(self.param.test_iter[net_index])
         if self.param.test_compute_loss:
             weights = net.blob_loss_weights
             log.info("Test loss: %g", sum(weights[name] * v.sum() for name, v in scores.items()))
@@ -206,14 +217,16 @@ class Solver:
 
     def _run(self, count: int) -> list[float]:
         first, start = self.iter, time.perf_counter()
-        in_python = bool(self._callbacks) or self.net._passes.need_python
+        in_python = bool(self._callbacks) or self.net.runner.needs_python
         try:
             if in_python:
                 losses = [self._iterate_in_python() for _ in range(count)]
             else:
                 losses = self._core.run(update_rates(self.param, first, count))
         except DivergedError as error:
-            cause = self._find_cause(1 if in_python else self.param.iter_size)
+            cause = diagnosis.first_not_finite(
+                self.net.runner, 1 if in_python else self.param.iter_size
+            )
             raise DivergedError(
                 f"training diverged: {error} at iteration {self.iter}. {cause}"
             ) from None
@@ -222,25 +235,18 @@ class Solver:
         self._recent_losses.extend(losses)
         return losses
 
-    def _find_cause(self, passes: int) -> str:
-        # What a recurrent layer carries over comes from after the failure.
-        for index in set(range(len(self.net.layers))).difference(self.net._passes.hosts):
-            carried = np.frombuffer(self.net._core.state(index), np.float32)
-            self.net._core.set_state(index, np.where(np.isfinite(carried), carried, 0).tobytes())
-        return diagnosis.first_not_finite(self.net, passes)
-
     def _iterate_in_python(self) -> float:
-        net, last, loss = self.net, len(self.net.layers) - 1, 0.0
+        net, loss = self.net, 0.0
         net.clear_param_diffs()
         for on_start, _ in self._callbacks:
             on_start()
         for _ in range(self.param.iter_size):
-            net._forward(0, last)
-            loss += net._loss() / self.param.iter_size
+            net.runner.forward()
+            loss += net.runner.loss() / self.param.iter_size
             if not math.isfinite(loss):
-                net._core.rewind(1)
+                net.runner.core.rewind(1)
                 raise DivergedError(f"the loss is {loss}")
-            net._backward(last, 0)
+            net.runner.backward()
         for _, on_gradients_ready in self._callbacks:
             on_gradients_ready()
         self.apply_update()

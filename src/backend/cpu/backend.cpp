@@ -106,6 +106,9 @@ class CpuBackend final : public Backend {
   }
 
   std::shared_ptr<void> allocate(Index bytes) override { return allocate_host(bytes); }
+  std::shared_ptr<void> allocate_scratch(Index bytes) override {
+    return allocate_host(bytes, false);
+  }
 
   std::unique_ptr<Executable> compile(std::vector<Stage> stages) override {
     return std::make_unique<CpuExecutable>(std::move(stages), threads());
@@ -169,6 +172,20 @@ InstructionSet instruction_set() {
 }  // namespace cpu
 
 BackendPtr cpu_backend(int threads) { return std::make_shared<cpu::CpuBackend>(threads); }
+
+bool same_bytes(const void* a, const void* b, Index bytes) {
+  constexpr Index kPiece = 32 << 10;
+  std::atomic<Index> next = 0;
+  std::atomic<bool> same = true;
+  cpu::share_work(bytes > 2 * kPiece ? cpu_threads() : 1, [&](int) {
+    for (Index at; same && (at = next.fetch_add(kPiece)) < bytes;) {
+      if (std::memcmp(static_cast<const char*>(a) + at, static_cast<const char*>(b) + at,
+                      min(kPiece, bytes - at)))
+        same = false;
+    }
+  });
+  return same;
+}
 
 int cpu_threads() { return cpu::thread_count; }
 

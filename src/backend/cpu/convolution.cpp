@@ -149,12 +149,17 @@ void record_correlation(Recorder& recorder, const Correlation& given, int thread
 
   const float* const weights = recorder.once(packing_key(product) + char('0' + winograd.taps), [&] {
     float* const packed = recorder.scratch(shape.groups * panels.size());
-    recorder.add(
-        PackWeightsJob{shape, algebra, winograd, window.taps(), panels, product.weights, packed},
-        {kernels().pack_weights,
-         shape.groups * panels.count() * ceil_div(channels, PackWeightsJob::kBlock),
-         shape.groups * panels.size()},
-        {});
+    recorder.add(PackWeightsJob{shape.of_any_size(),
+                                algebra,
+                                {winograd.taps},
+                                window.taps(),
+                                panels,
+                                product.weights,
+                                packed},
+                 {kernels().pack_weights,
+                  shape.groups * panels.count() * ceil_div(channels, PackWeightsJob::kBlock),
+                  shape.groups * panels.size()},
+                 {});
     return packed;
   });
 

@@ -11,7 +11,9 @@
 // keeps the relative error near 1e-6.
 #pragma once
 
-#include "caffe/kernel/pack.hpp"
+#include <bit>
+
+#include "caffe/kernel/quaternion.hpp"
 #include "caffe/kernel/window.hpp"
 
 namespace caffe::cpu {
@@ -90,6 +92,30 @@ CAFFE_INLINE void sum_powers(const Strip<L>& values, Index count, Take take) {
     const Pack<L> total = part[0] + part[1] * root_power(1, k) + part[2] * root_power(2, k);
     if (k == count - 1) return take(k, total + values[7]);
     take(k, k == 0 ? total + values[0] : total);
+  }
+}
+
+// Where a result's inputs are all zero, only the rounding of its neighbours is left of it, and would
+// open a gate that has to stay shut. That hits all channels at once, so only whole quads below the
+// rounding become zero: a lone small value is real, and its sign matters.
+template <int L>
+CAFFE_INLINE void flush_rounding(const Strip<L>& values, Index count, Strip<L>& results) {
+  constexpr float kRelative = 0x1p-18f;
+  const auto size = [&](int a, int b) { return magnitude(values[a]) + magnitude(values[b]); };
+  const Pack<L> rounding =
+      (size(0, 7) + size(1, 2) + size(5, 6) + size(3, 4) * float(1 << (count - 1))) * kRelative;
+  typename Pack<L>::Bits below{};
+  CAFFE_UNROLL
+  for (int k = 0; k < kPoints - 1; ++k) {
+    if (k < count) below |= typename Pack<L>::Bits((magnitude(results[k]) - rounding).lanes);
+  }
+  const auto pairs = std::bit_cast<Array<UInt64, L / 2>>(below);
+  UInt64 signs = 0;
+  for (const UInt64 pair : pairs.items) signs |= pair;
+  if ((signs & 0x8000'0000'8000'0000) == 0) return;
+  for (Index k = 0; k < count; ++k) {
+    const Pack<L> excess = dot(magnitude(results[k]) - rounding, Pack<L>::all(1));
+    results[k] = where_negative(excess, results[k] * 0.f, results[k]);  // NaN stays NaN
   }
 }
 

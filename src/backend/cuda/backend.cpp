@@ -124,6 +124,10 @@ class CudaBackend final : public CompilingBackend {
     synchronize();
   }
 
+  void copy(void* to, const void* from, Index bytes) override {
+    cu().copy(to, from, bytes, kStream);
+  }
+
   void synchronize() override { cu().synchronize(kStream); }
   void synchronize_all() override { cu().synchronize_context(); }
   int ordinal() const override { return ordinal_; }

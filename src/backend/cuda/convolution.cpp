@@ -70,8 +70,8 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
   with_packed.weights = recorder.once(text(packing_key(product), mixes), [&] {
     float* const packed = recorder.scratch(layout.count(shape.groups));
     recorder.map(Extent{shape.groups, layout.columns * layout.channels, window.taps()},
-                 PackWeights{shape, layout, product.weights, uses_tf32(options) ? kTf32Rounding : 1,
-                             packed});
+                 PackWeights{shape.of_any_size(), layout, product.weights,
+                             uses_tf32(options) ? kTf32Rounding : 1, packed});
     return packed;
   });
 

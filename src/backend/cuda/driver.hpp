@@ -66,6 +66,7 @@ struct Driver {
   Call<void*, unsigned char, std::size_t, Handle> set_bytes = "cuMemsetD8Async";
   Call<void*, const void*, std::size_t, Handle> upload = "cuMemcpyHtoDAsync_v2";
   Call<void*, const void*, std::size_t, Handle> download = "cuMemcpyDtoHAsync_v2";
+  Call<void*, const void*, std::size_t, Handle> copy = "cuMemcpyDtoDAsync_v2";
   Call<Handle> synchronize = "cuStreamSynchronize";
 
   Call<Handle*, const void*> load_module = "cuModuleLoadData";

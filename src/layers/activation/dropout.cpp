@@ -32,6 +32,7 @@ struct Drop {
 template <int Width>
 class DroppingLayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.in_place = true}; }
   OperatorTraits operator_traits() const override {
     return {.any_layout = drops(), .same_layout = !drops(), .copies_data = !drops()};

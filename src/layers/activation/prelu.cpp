@@ -44,6 +44,7 @@ namespace caffe {
 
 class PReLULayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.in_place = true}; }
   OperatorTraits operator_traits() const override { return {.any_layout = true}; }
 

@@ -26,6 +26,7 @@ struct SoftmaxGradient {
 
 class SoftmaxLayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return {.keeps_channel_order = true}; }
   LayerTraits traits() const override { return {.in_place = true}; }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {

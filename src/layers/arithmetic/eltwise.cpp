@@ -44,6 +44,7 @@ struct ToWinner {
 
 class EltwiseLayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.bottoms = {2, Arity::kAny}, .in_place = true}; }
   OperatorTraits operator_traits() const override {
     return {.same_layout = true,

@@ -135,6 +135,11 @@ class DataLayer : public Layer {
     window_ = kNoWindow;
   }
 
+  std::vector<BufferPtr> read_ahead() const override {
+    if (source().pixels) return {};
+    return {pixels_, labels_, window_start_};
+  }
+
   // A source that is not resident is read a window of batches at a time.
   Index prepare(Index least) override {
     if (source().pixels) return Layer::prepare(least);

@@ -4,6 +4,7 @@ namespace caffe {
 
 class BatchNormLayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.in_place = true, .learns = false}; }
 
   void setup(const Blobs& bottom, const Blobs&) override {

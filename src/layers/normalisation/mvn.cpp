@@ -51,6 +51,7 @@ struct StandardiseGradient {
 
 class MVNLayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.in_place = true}; }
   OperatorTraits operator_traits() const override { return {.workspace = rows_}; }
 

@@ -7,6 +7,7 @@ namespace caffe {
 // a learned blob.
 class BroadcastLayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.bottoms = {1, 2}, .in_place = true}; }
   OperatorTraits operator_traits() const override {
     return {.any_layout = by_channel_,

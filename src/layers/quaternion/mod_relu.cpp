@@ -68,6 +68,7 @@ namespace caffe {
 // max(|q| + b, 0) q / |q|, after Arjovsky, Shah and Bengio (arXiv 1511.06464).
 class ModReLULayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.in_place = true}; }
   OperatorTraits operator_traits() const override { return {.any_layout = true}; }
 

@@ -254,6 +254,7 @@ struct WhitenGradient {
 // Gaudet and Maida's whitening (arXiv 1712.04604), or one variance for the four components.
 class QuaternionBatchNormLayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.in_place = true, .statistics = 3}; }
   OperatorTraits operator_traits() const override {
     return {

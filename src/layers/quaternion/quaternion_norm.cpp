@@ -39,6 +39,7 @@ struct MagnitudesGradient {
 
 class QuaternionNormLayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return {.keeps_positions = true}; }
   OperatorTraits operator_traits() const override { return {.any_layout = true}; }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {

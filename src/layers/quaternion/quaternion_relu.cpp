@@ -6,6 +6,7 @@ namespace caffe {
 template <Rectifier::Kind Kind>
 class QuaternionReLULayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.in_place = true}; }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {

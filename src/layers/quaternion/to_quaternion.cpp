@@ -6,6 +6,7 @@ namespace caffe {
 // Colour becomes (0, R, G, B) or (luminance, R, G, B), and grey becomes (grey, 0, 0, 0).
 class ToQuaternionLayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return {.keeps_positions = true}; }
   void reshape(const Blobs& bottom, const Blobs& top) override {
     Shape shape = bottom[0]->shape();
     require(shape.axes() >= 2 && (shape[1] == 1 || shape[1] == 3),

@@ -34,6 +34,9 @@ class RegroupLayer : public Layer {
 };
 
 class FlattenLayer : public RegroupLayer {
+  TypeTraits type_traits() const override {
+    return {.keeps_channel_order = true, .shares_data = true};
+  }
   Shape new_shape(const Shape& input) const override {
     const Params& flatten = params().message("flatten_param");
     const int first = input.axis(flatten.integer("axis"));
@@ -46,6 +49,7 @@ class FlattenLayer : public RegroupLayer {
 };
 
 class ReshapeLayer : public RegroupLayer {
+  TypeTraits type_traits() const override { return {.moves_channels = true, .shares_data = true}; }
   Shape new_shape(const Shape& input) const override {
     const Params& own = params().message("reshape_param");
     const Index axis = own.integer("axis"), axes = own.integer("num_axes");

@@ -4,6 +4,9 @@ namespace caffe {
 
 class SplitLayer : public Layer {
  public:
+  TypeTraits type_traits() const override {
+    return {.keeps_positions = true, .keeps_channel_order = true, .shares_data = true};
+  }
   LayerTraits traits() const override { return {.tops = {1, Arity::kAny}}; }
   OperatorTraits operator_traits() const override {
     return {.same_layout = true, .copies_data = true};

@@ -5,6 +5,7 @@ namespace caffe {
 
 class PoolingLayer : public Layer {
  public:
+  TypeTraits type_traits() const override { return {.keeps_channel_order = true}; }
   LayerTraits traits() const override { return {.tops = {1, is_max() ? 2 : 1}}; }
 
   void setup(const Blobs&, const Blobs&) override {

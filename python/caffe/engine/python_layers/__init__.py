@@ -4,8 +4,11 @@ import importlib
 import weakref
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from caffe import _core
 from caffe._core import Blob, Error
+from caffe.engine.graph import Graph, Node
 from caffe.engine.layer import BlobVec, Layer
 from caffe.proto import Message
 from caffe.support.errors import at_place
@@ -34,7 +37,7 @@ def _find_class(param: Message) -> type[Layer]:
     return found
 
 
-class Host:
+class PythonStep:
     """A Python layer in a net, with its blobs."""
 
     def __init__(self, param: Message, place: str, phase: int) -> None:
@@ -49,11 +52,11 @@ class Host:
 
     def attach(self, spec: _core.LayerSpec, backend: _core.Backend) -> None:
         # Python's collector could not free a cycle that passes through C++.
-        host = weakref.proxy(self)
+        step = weakref.proxy(self)
         spec.set_host(
             backend,
-            lambda bottom, top, add: host.setup(bottom, top, add),
-            lambda: host.layer.reshape(host.bottom, host.top),
+            lambda bottom, top, add: step.setup(bottom, top, add),
+            lambda: step.layer.reshape(step.bottom, step.top),
         )
 
     def setup(
@@ -66,11 +69,65 @@ class Host:
         finally:
             self.layer.blobs._add = None
 
+    def join(self, graph: Graph, node: Node) -> None:
+        """Its backward pass needs copies of the blobs that it or a later layer overwrites."""
+        self._node = node
+        rewritten = {top for later in graph.nodes[node.index + 1 :] for top in later.top}
+        self._copies_bottom = [node.needs_backward and blob in node.top for blob in node.bottom]
+        self._copies_top = [node.needs_backward and blob in rewritten for blob in node.top]
+        self._seen_bottom, self._seen_top = self.bottom, self.top
+
     def forward(self) -> None:
         with at_place(self.place):
+            self._seen_bottom = list(map(_as_it_is_now, self.bottom, self._copies_bottom))
             self.layer.reshape(self.bottom, self.top)
-            self.layer.forward(self.bottom, self.top)
+            try:
+                self.layer.forward(self.bottom, self.top)
+            except (ValueError, IndexError):  # NumPy's word for an array that does not fit
+                self._require_shapes()
+                raise
+            self._require_shapes()
+            self._seen_top = list(map(_as_it_is_now, self.top, self._copies_top))
 
-    def backward(self, propagates: list[bool]) -> None:
+    def _require_shapes(self) -> None:
+        for blob, name in zip(self.top, self.layer.layer_param.top, strict=True):
+            if not blob.is_shaped:
+                raise Error(f'its top "{name}" has no shape. Give it one in reshape')
+
+    def backward(self) -> None:
+        node = self._node
+        if not node.needs_backward:
+            return
+        copies = [
+            (seen, blob)
+            for seen, blob in zip(
+                self._seen_top + self._seen_bottom, self.top + self.bottom, strict=True
+            )
+            if seen is not blob and seen.shape == blob.shape
+        ]
+        given = [blob.diff.copy() for _, blob in copies]
+        for (seen, _), values in zip(copies, given, strict=True):
+            seen.diff[...] = values
         with at_place(self.place):
-            self.layer.backward(self.top, propagates, self.bottom)
+            self._require_backward()
+            self.layer.backward(self._seen_top, node.propagates, self._seen_bottom)
+        # In place, Caffe gives a layer one diff, so it may have written the top's or the bottom's.
+        for (seen, blob), before in zip(copies, given, strict=True):
+            if not np.array_equal(seen.diff, before):
+                blob.diff[...] = seen.diff
+
+    def _require_backward(self) -> None:
+        is_missing = getattr(self.layer.backward, "__func__", None) is Layer.backward
+        is_needed = any(self._node.propagates) or any(self._node.learns)
+        if is_missing and is_needed and any(blob.diff.any() for blob in self.top):
+            raise Error(
+                f"{type(self.layer).__name__} has no backward method, but a gradient has to pass "
+                "through it. Write one, or stop the gradient with propagate_down: false"
+            )
+
+
+def _as_it_is_now(blob: Blob, copies: bool) -> Blob:
+    if not copies:
+        return blob
+    (copy := _core.blob_like(blob)).data[...] = blob.data
+    return copy

@@ -51,7 +51,9 @@ class Run:
 def _open(param: Message, backend: _core.Backend, planned: bool) -> Net:
     description = Description(param, Block("the self-check"))
     with device.using(backend):
-        return Net._described((description, description.state(TRAIN, None, None)), 0, 1, planned)
+        return Net.from_description(
+            description, description.state(TRAIN, None, None), 0, planned=planned
+        )
 
 
 def _unchanged(top: Top) -> Any:
@@ -107,20 +109,17 @@ def _fill(net: Net, cases: Sequence[Case]) -> None:
 def record_cases(cases: Sequence[Case], backend: _core.Backend) -> _core.Explanation:
     """Plans and compiles both passes, on a backend that need not be able to run them."""
     net = _open(_describe(cases), backend, True)
-    _run_both_ways(net)
-    return net._core.explain()
-
-
-def _run_both_ways(net: Net) -> None:
-    net._forward(0, len(net.layers) - 1)
-    net._backward(len(net.layers) - 1, 0)
+    net.runner.forward()
+    net.runner.backward()
+    return net.runner.core.explain()
 
 
 def run_cases(cases: Sequence[Case], backend: _core.Backend, planned: bool) -> Run:
     """One forward and one backward pass."""
     net = _open(_describe(cases), backend, planned)
     _fill(net, cases)
-    _run_both_ways(net)
+    net.runner.forward()
+    net.runner.backward()
 
     run = Run({case.name: {} for case in cases}, {case.name: [] for case in cases})
 
@@ -136,7 +135,7 @@ def run_cases(cases: Sequence[Case], backend: _core.Backend, planned: bool) -> R
         for i, blob in enumerate(blobs):
             keep(name, f"blob {i} of {{}}", blob.data)
             keep(name, f"gradient of blob {i} of {{}}", blob.diff)
-    for kernel in net._core.explain().kernels:
+    for kernel in net.runner.core.explain().kernels:
         run.kernels[cases[int(kernel.step.partition("/")[0])].name].append(kernel)
     return run
 
@@ -170,8 +169,8 @@ def run_solvers(backend: _core.Backend, planned: bool) -> Run:
         )
         settings.regularization_type = "L1" if rule == "Nesterov" else "L2"
         net = _open(spec.to_proto(), backend, planned)
-        losses = _core.Solver(net._core, to_params(settings)).run([0.1] * 3)
-        run.kernels[rule] = net._core.explain().kernels
+        losses = _core.Solver(net.runner.core, to_params(settings)).run([0.1] * 3)
+        run.kernels[rule] = net.runner.core.explain().kernels
         run.results[rule] = {
             "losses": np.array(losses, np.float32),
             "labels": net.blobs["sum"].data,

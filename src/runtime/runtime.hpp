@@ -1,0 +1,74 @@
+#pragma once
+
+#include <map>
+
+#include "runtime/variables.hpp"
+
+namespace caffe {
+
+// Runs any range of a net's layers, so that each blob then holds what it would layer by layer.
+class Runtime {
+ public:
+  Runtime(BackendPtr backend, bool optimise, int layers);
+
+  Variables& variables() { return variables_; }
+  Faults& faults() { return context_.faults; }
+
+  const LoweredPtr& layer(int index) const { return layers_[index]; }
+  void set_layer(int index, LoweredPtr lowered);
+
+  // These return when the work is done, and throw what its kernels have reported.
+  void forward(int first, int last);
+  void backward(int first, int last);  // downwards
+  // A routine has all the layers, or none if it has no passes.
+  void run(const Routine& routine, Index times = 1);
+
+  // The same without waiting or checking. `launched` counts the runs, also if reading data fails.
+  void launch(const Routine& routine, Index times, Index& launched);
+
+  std::vector<StageTime> profile(const Routine& routine);
+  Explanation explain() const { return latest_ ? latest_->explain() : Explanation{}; }
+
+ private:
+  // A plan, and what it was made for.
+  struct Job {
+    SectionPtr section;
+    Section::Visibility visible;
+    Purpose purpose;
+    std::shared_ptr<Plan> plan = {};
+  };
+
+  // Memory for a section's activations, and whose they are.
+  struct Tape {
+    Block block;
+    std::weak_ptr<Entry> entry;
+    std::weak_ptr<Plan> plan;
+  };
+
+  Job job_for(int first, int last, Purpose purpose);
+  Job job_for(const Routine& routine);
+  void forward_section(int first, int last);
+  void backward_section(int first, int last, const EntryPtr& forward);
+  void store_inputs(const Job& job, const Routine& routine);
+  Frame& bind(Job& job, const Routine& routine);
+  void execute(Job& job, const Routine& routine, const EntryPtr& followed, Index times,
+               Index& launched);
+  EntryPtr note_forward(const Job& job, Index passes);
+  void note_layers(Entry& entry);
+  EntryPtr note_backward(const Job& job, const EntryPtr& forward, bool follows_at_once);
+  void update_held_views(const Section& section);
+  void finish();
+
+  const bool optimise_;
+  Context context_;
+  SectionCache sections_;
+  Variables variables_;
+  std::vector<LoweredPtr> layers_;
+  std::vector<EntryPtr> last_forward_;  // for each layer
+  std::map<int, Habit> cuts_;           // where backward passes start and end, by the layer after
+  std::map<int, Tape> tapes_;           // by first layer
+  Block arena_;
+  std::shared_ptr<Plan> latest_;
+};
+
+}  // namespace caffe
