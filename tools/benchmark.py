@@ -28,6 +28,7 @@ SUITES = (
     "startup",
     "memory",
     "compilation",
+    "habits",
 )
 
 
@@ -42,7 +43,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=12, help="of random nets")
     parser.add_argument("--seed", type=int, help="of random nets")
     parser.add_argument(
-        "--bvlc", metavar="BIN", help="the folder of BVLC Caffe's programs, for stock"
+        "--bvlc", metavar="BIN", help="the folder of BVLC Caffe's programs, for stock and habits"
     )
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     parser.add_argument("--stages", action="store_true", help="also time each stage of the plan")

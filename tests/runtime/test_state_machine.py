@@ -7,7 +7,13 @@ from unittest import mock
 import numpy as np
 from hypothesis import HealthCheck, Phase, assume, note, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
 import caffe
 from caffe import _core
@@ -195,20 +201,26 @@ class Twins(RuleBasedStateMachine):
         views = [net.params[name][0].data for net in self.nets]
         for view in views:
             view *= 0.75
-        self.held += [(views, name)] * hold
+        self.held += [(views, self.nets[0].params[name][0])] * hold
 
     @rule(number=NUMBER, side=SIDE)
     def hold(self, number, side):
         name = self.blob(number)
         if side == "data" or not name.startswith("loss"):
-            self.held.append(([getattr(net.blobs[name], side) for net in self.nets], name))
+            self.held.append(
+                ([getattr(net.blobs[name], side) for net in self.nets], self.nets[0].blobs[name])
+            )
+
+    @invariant()
+    def let_go_of_reshaped_blobs(self):
+        self.held = [(views, blob) for views, blob in self.held if views[0].shape == blob.shape]
 
     @rule(write=st.booleans())
     def use_held_view(self, write):
         if not self.held:
             return
-        views, name = self.held.pop(0)
-        self.assert_same(*views, name)
+        views, _ = self.held.pop(0)
+        self.assert_same(*views, "a held view")
         for view in views * write:
             view *= 0.5
 
