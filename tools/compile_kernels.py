@@ -70,7 +70,7 @@ def compile_for(card: _core.GpuProperties) -> list[str]:
     compiler = StrictCompiler(card.architecture)
     gpu = Gpu(-1, card, compiler)
     for family in FAMILIES:
-        if card.name in THOROUGH or "products" in family.name:
+        if card.name in THOROUGH or family.any_size or "products" in family.name:
             backend = gpu.backend(family, lambda kernels: None)
             if backend:
                 family.run(backend, True)

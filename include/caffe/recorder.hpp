@@ -32,10 +32,16 @@ class Faults {
 // placeholders: offset them and put them in functors, but never follow them.
 class Recorder {
  public:
-  explicit Recorder(BackendPtr backend, Faults* faults = nullptr)
-      : backend_(std::move(backend)), faults_(faults) {}
+  explicit Recorder(BackendPtr backend, Faults* faults = nullptr, bool any_size = false)
+      : backend_(std::move(backend)),
+        faults_(faults),
+        any_size_(any_size || backend_->takes_any_size()) {}
 
   const BackendPtr& backend() const { return backend_; }
+
+  // Whether the GPU's kernels are to serve other batches, heights and widths too. They then take
+  // those as arguments, and no choice of kernel should depend on them.
+  bool any_size() const { return any_size_; }
 
   // Names the steps that follow, and says where their errors come from.
   void begin(std::string name, std::string place = {});
@@ -82,9 +88,14 @@ class Recorder {
   // cost of one call on the CPU, if that is more than `row`.
   template <class F>
   void map(Extent extent, const F& functor, Index row = 1, Index cycles = 1) {
+    constexpr bool kTakesTeam =
+        requires { functor(0, 0, 0, cpu::Solo{}); } || requires { functor(0, cpu::Solo{}); };
+    constexpr Index kUsualTeam = 8;
     const Map<F> loop{extent, functor};
     add(loop, {task<Map<F>>(), extent.count(), extent.count() * max(row, cycles)},
-        map_launch(extent.count(), row));
+        map_launch(extent.count(), !any_size_   ? row
+                                   : kTakesTeam ? kUsualTeam
+                                                : 1));
   }
 
   template <class F>
@@ -115,11 +126,13 @@ class Recorder {
   template <class Term, class Finish>
   void sum(Index count, const Term& term, const Finish& finish) {
     constexpr Index kChunk = 1024;
-    if (count <= kChunk) return map(1, SumChunks<Term, Finish>{count, count, term, finish}, count);
+    if (count <= kChunk && !any_size_)
+      return map(1, SumChunks<Term, Finish>{count, count, term, finish}, count);
     const Index chunks = ceil_div(count, kChunk);
     float* const totals = scratch(chunks);
     map(chunks, SumChunks<Term, StoreScaled>{count, kChunk, term, {totals}}, kChunk);
-    sum(chunks, Load{totals}, finish);
+    any_size_ ? map(1, SumChunks<Load, Finish>{chunks, chunks, {totals}, finish})
+              : sum(chunks, Load{totals}, finish);
   }
 
   void fill(Index count, float* to, float value);
@@ -157,6 +170,7 @@ class Recorder {
 
   BackendPtr backend_;
   Faults* faults_;
+  bool any_size_;
   std::string name_, place_;
   std::unordered_map<std::intptr_t, Index> slot_numbers_;
   std::unordered_map<std::string, const float*> made_;

@@ -52,6 +52,7 @@ Kernel Step::kernel() const {
   if (const std::string& variant = on_gpu ? gpu.variant : cpu.variant; !variant.empty())
     described += ", " + variant;
   if (on_gpu && needs_wide_index) described += ", 64-bit indices";
+  if (any_size) described += ", any size";
   return {name, described, sources};
 }
 
@@ -87,22 +88,22 @@ class Recorder::StepBuilder final : public FieldVisitor {
 
   void close() override { write("},"); }
 
-  void integer(Int64 value, const std::type_info* enumeration) override {
+  void integer(Int64 value, const std::type_info* enumeration, Role role) override {
     step_.fields.push_back(value);
+    if (!wants_source_) return;
     step_.needs_wide_index |= std::abs(value) >= kNarrowLimit;
-    if (wants_source_ && enumeration) return write(type_name(*enumeration), '(', value, "),");
-    write(value, ',');
+    if (enumeration) return write(type_name(*enumeration), '(', value, "),");
+    if (!is_argument(role)) return write(value, ',');
+    step_.arguments.push_back(role == Role::kQuads ? value / 4 : value);
+    write(role == Role::kQuads ? "4*#," : "#,");
   }
 
-  void argument(Int64 value) override {
-    step_.fields.push_back(value);
-    if (wants_source_) step_.arguments.push_back(value);
-    write("{#},");
-  }
-
-  void real(float value) override {
-    step_.fields.push_back(std::bit_cast<int>(value));
-    write("__int_as_float(", std::bit_cast<int>(value), "),");
+  void real(float value, Role role) override {
+    const int bits = std::bit_cast<int>(value);
+    step_.fields.push_back(bits);
+    if (!is_argument(role)) return write("__int_as_float(", bits, "),");
+    step_.arguments.push_back(bits);
+    write("__int_as_float(int(#)),");
   }
 
   void pointer(const void* field, const std::type_info& type, bool writes) override {
@@ -119,6 +120,10 @@ class Recorder::StepBuilder final : public FieldVisitor {
   }
 
  private:
+  bool is_argument(Role role) const {
+    return role == Role::kArgument || (step_.any_size && role != Role::kFixed);
+  }
+
   template <class... Parts>
   void write(const Parts&... parts) {
     if (wants_source_) step_.expression += text(parts...);
@@ -210,6 +215,7 @@ void Recorder::add_step(const void* functor, Index bytes, const std::type_info& 
   step.gpu = std::move(gpu);
   step.needs_wide_index =
       backend_->has_wide_indices() || step.gpu.blocks * kGpuBlockThreads >= kNarrowLimit;
+  step.any_size = any_size_;
   if (on_gpu) step.expression = type_name(type);
   StepBuilder builder(step, recording_.slots, on_gpu);
   visit(builder, step.functor.data());

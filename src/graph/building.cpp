@@ -8,9 +8,10 @@ namespace {
 
 class Builder {
  public:
-  Builder(const std::unordered_set<int>& visible, Purpose purpose, bool backward)
-      : visible_(visible), purpose_(purpose), backward_(backward) {
-    graph_.is_interrupted = backward && purpose != Purpose::kIteration;
+  Builder(const std::unordered_set<int>& visible, GraphOptions options, bool backward)
+      : visible_(visible), options_(options), backward_(backward) {
+    graph_.any_size = options.any_size;
+    graph_.is_interrupted = backward && options.purpose != Purpose::kIteration;
   }
 
   // A node that does nothing stands at each end, for the layers before and after.
@@ -33,7 +34,13 @@ class Builder {
  private:
   static Node idle_node() {
     static const OperatorPtr kIdle = std::make_shared<Operator>();
-    return {.name = {}, .place = {}, .op = kIdle, .bottom = {}, .top = {}, .propagates = {}, .workspaces = {nullptr}};
+    return {.name = {},
+            .place = {},
+            .op = kIdle,
+            .bottom = {},
+            .top = {},
+            .propagates = {},
+            .workspaces = {nullptr}};
   }
 
   SlotPtr slot(int variable, const Shape& shape, bool visible) {
@@ -47,7 +54,7 @@ class Builder {
   SlotPtr kept(const BufferPtr& buffer) const {
     if (!buffer) return nullptr;
     return std::make_shared<Slot>(
-        Slot{buffer->bytes(), -1, purpose_ == Purpose::kLiteral ? buffer : nullptr});
+        Slot{buffer->bytes(), -1, options_.purpose == Purpose::kLiteral ? buffer : nullptr});
   }
 
   int add_value(const LoweredLayer::End& end, bool given) {
@@ -91,7 +98,7 @@ class Builder {
       value.diff->variable = layer.top[i].diff;
     }
     for (const LoweredLayer::Parameter& param : layer.params) {
-      const bool wanted = purpose_ != Purpose::kGradients;
+      const bool wanted = options_.learns;
       node.params.push_back({param.shape, slot(param.data, param.shape, true),
                              slot(param.diff, param.shape, wanted), wanted && param.learns});
       node.params.back().data->steady = true;
@@ -100,7 +107,7 @@ class Builder {
   }
 
   const std::unordered_set<int>& visible_;
-  const Purpose purpose_;
+  const GraphOptions options_;
   const bool backward_;
   Graph graph_;
   std::unordered_map<int, SlotPtr> slots_;
@@ -111,12 +118,12 @@ class Builder {
 }  // namespace
 
 Graph build_graph(std::span<const LoweredPtr> layers, const std::unordered_set<int>& visible,
-                  Purpose purpose) {
-  const bool backward =
-      purpose != Purpose::kInference && std::ranges::any_of(layers, &LoweredLayer::runs_backward);
-  Builder builder(visible, purpose, backward);
-  if (purpose != Purpose::kLiteral) builder.append(layers);
-  for (size_t i = 0; purpose == Purpose::kLiteral && i < layers.size(); ++i)
+                  GraphOptions options) {
+  const bool backward = options.purpose != Purpose::kInference &&
+                        std::ranges::any_of(layers, &LoweredLayer::runs_backward);
+  Builder builder(visible, options, backward);
+  if (options.purpose != Purpose::kLiteral) builder.append(layers);
+  for (size_t i = 0; options.purpose == Purpose::kLiteral && i < layers.size(); ++i)
     builder.append(layers.subspan(i, 1));
   return builder.take();
 }

@@ -13,11 +13,18 @@ enum class Purpose {
   kPasses,     // forward and backward passes, between which the user may write blobs
   kIteration,  // both at once
   kInference,  // only forward
-  kGradients,  // both, for the gradients of blobs and not of parameters
+};
+
+struct GraphOptions {
+  Purpose purpose;
+  bool learns = true;     // otherwise the backward pass leaves the parameters' gradients alone
+  bool any_size = false;  // see Recorder
+
+  bool operator==(const GraphOptions&) const = default;
 };
 
 // The graph of some consecutive layers. Their blobs are hidden, but for the `visible` variables.
 Graph build_graph(std::span<const LoweredPtr> layers, const std::unordered_set<int>& visible,
-                  Purpose purpose);
+                  GraphOptions options);
 
 }  // namespace caffe

@@ -90,6 +90,7 @@ bool skip_flatten(Graph& graph) {
 }
 
 bool commute_average_pooling(Graph& graph) {
+  if (graph.any_size) return false;  // only some sizes allow it
   bool changed = false;
   const std::vector<Node*> consumers = graph.consumers();
   for (Node& first : graph.nodes) {

@@ -53,6 +53,7 @@ struct Graph {
   std::vector<Value> values;
   std::vector<Node> nodes;
   SlotSet channels_last;
+  bool any_size = false;        // see Recorder
   bool is_interrupted = false;  // the user may write blobs between its forward and backward pass
 
   // Whether the backward pass is sure to find the data that the forward pass saw. Only then may a

@@ -11,7 +11,7 @@ void Net::forward(int first, int last) {
   runtime_.forward(first, last);
 }
 
-void Net::backward(int first, int last) {
+void Net::backward(int first, int last, bool learns) {
   for (int l = first; l >= last; --l) {
     const LoweredPtr& lowered = runtime_.layer(l);
     const std::string& place = layers_[l]->spec().place;
@@ -21,7 +21,7 @@ void Net::backward(int first, int last) {
            " since this layer ran forward. Run it forward again, or leave it out with start=");
     }
   }
-  runtime_.backward(first, last);
+  runtime_.backward(first, last, learns);
 }
 
 std::vector<float> Net::evaluate(Index passes) {

@@ -56,7 +56,7 @@ class Net {
 
   // The forward pass shapes its layers, and the backward pass takes them as they are.
   void forward(int first, int last);
-  void backward(int first, int last);
+  void backward(int first, int last, bool learns);
 
   // Runs forward passes, and returns the mean of each element of each output.
   std::vector<float> evaluate(Index passes);

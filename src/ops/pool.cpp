@@ -20,6 +20,11 @@ struct AxisWeights {
 struct PoolWindow {
   Axis rows, columns;
 
+  // A global pool's window follows its input.
+  CAFFE_INLINE Role role_of(int field) const {
+    return (field == 0 ? rows : columns).is_one_window() ? Role::kOnlySizes : Role::kSize;
+  }
+
   // Calls visit(y, x) over two ranges. The fixed bounds let a GPU issue all loads at once.
   template <class Visit>
   static CAFFE_INLINE void each(Range ys, Range xs, [[maybe_unused]] Index most_rows,
@@ -212,7 +217,8 @@ void record_average(Recorder& recorder, Sites sites, AveragePool pool) {
   // A large image with one window is worth sharing out.
   const Index pixels = pool.window.rows.input * pool.window.columns.input;
   const auto is_whole = [](const Axis& axis) { return axis.kernel == axis.input && axis.pad == 0; };
-  if (is_whole(pool.window.rows) && is_whole(pool.window.columns) && pixels > 256) {
+  if (is_whole(pool.window.rows) && is_whole(pool.window.columns) &&
+      (pixels > 256 || recorder.any_size())) {
     float* const means = recorder.scratch(sites.items * sites.channels);
     sum_channels(recorder, 1, {sites.channels, pixels}, sites.items, PixelsOfItem{pool.from},
                  StoreItemMeans{sites.channels, 1 / float(pixels), means});

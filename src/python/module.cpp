@@ -29,7 +29,7 @@ void bind_backends(nb::module_& m) {
   m.def(
       "cuda_backend",
       [](int ordinal, GpuProperties target, bool tf32, PythonCompiler compile,
-         std::function<void(std::vector<Kernel>)> admit, bool wide_indices) {
+         std::function<void(std::vector<Kernel>)> admit, bool wide_indices, bool any_size) {
         const KernelCompiler compiler = [compile](const std::vector<std::string>& sources) {
           const nb::gil_scoped_acquire acquire;
           std::vector<std::string> images;
@@ -37,11 +37,11 @@ void bind_backends(nb::module_& m) {
             images.emplace_back(image.c_str(), image.size());
           return images;
         };
-        const GpuOptions options{target, tf32, compiler, admit, wide_indices};
+        const GpuOptions options{target, tf32, compiler, admit, wide_indices, any_size};
         return ordinal < 0 ? cuda_compile_only_backend(options) : cuda_backend(ordinal, options);
       },
       "ordinal"_a, "target"_a, "tf32"_a, "compile"_a, "admit"_a.none() = nb::none(),
-      "wide_indices"_a = false,
+      "wide_indices"_a = false, "any_size"_a = false,
       "With a negative ordinal, the backend compiles its kernels but runs nothing.");
   m.def("plain_backend", plain_backend);
   m.def("cuda_driver_version", cuda_driver_version);

@@ -10,14 +10,25 @@ std::vector<std::pair<std::string, double>> pairs(const std::vector<StageTime>& 
   return result;
 }
 
-// `wanted` are the blobs that will be looked at afterwards.
-template <void (Net::*run)(int, int), Net::Side side>
-void pass(Net& net, int first, int last, const std::vector<int>& wanted) {
+void require_layers(const Net& net, int first, int last) {
   const int count = int(net.layers().size());
   require(min(first, last) >= 0 && max(first, last) < count, "the net has layers 0 to ", count - 1);
+}
+
+// `wanted` are the blobs that will be looked at afterwards.
+void forward(Net& net, int first, int last, const std::vector<int>& wanted) {
+  require_layers(net, first, last);
   locked(net, [&] {
-    for (const int blob : wanted) net.expect(blob, side);
-    if (side == Net::Side::kData ? first <= last : first >= last) (net.*run)(first, last);
+    for (const int blob : wanted) net.expect(blob, Net::Side::kData);
+    if (first <= last) net.forward(first, last);
+  });
+}
+
+void backward(Net& net, int first, int last, const std::vector<int>& wanted, bool learns) {
+  require_layers(net, first, last);
+  locked(net, [&] {
+    for (const int blob : wanted) net.expect(blob, Net::Side::kDiff);
+    if (first >= last) net.backward(first, last, learns);
   });
 }
 
@@ -117,10 +128,8 @@ void bind_net(nb::module_& m) {
            [](Net& net, int first, int last) {
              locked(net, [&] { net.reshape_splits_before(first, last); });
            })
-      .def("forward", pass<&Net::forward, Net::Side::kData>, "first"_a, "last"_a,
-           "wanted"_a = std::vector<int>())
-      .def("backward", pass<&Net::backward, Net::Side::kDiff>, "first"_a, "last"_a,
-           "wanted"_a = std::vector<int>())
+      .def("forward", forward)
+      .def("backward", backward)
       .def("evaluate",
            [](Net& net, Index passes) { return locked(net, [&] { return net.evaluate(passes); }); })
       .def("clear_gradients", [](Net& net) { locked(net, [&] { net.clear_gradients(); }); })

@@ -40,7 +40,9 @@ void Replay::run_until(const Entry& forward, int end,
     Section::Visibility visible;
     for (const Section::Member& member : section->members)
       visible.push_back(member.on_boundary || targets.contains(member.variable));
-    run(*section->plan(visible, Purpose::kInference, context_), Plan::kForward, nullptr, times);
+    run(*section->plan(visible, {.purpose = Purpose::kInference, .any_size = forward.any_size},
+                       context_),
+        Plan::kForward, nullptr, times);
   };
   load(forward);
   run_layers(int(forward.section->layers.size()), forward.passes - 1);
@@ -66,7 +68,9 @@ void Replay::recall(const Entry& entry, const std::unordered_map<int, BufferPtr>
   }
   if (!entry.forward) return run_until(entry, end, targets);
 
-  const std::shared_ptr<Plan> plan = section.plan(visible, Purpose::kGradients, context_);
+  const std::shared_ptr<Plan> plan = section.plan(
+      visible, {.purpose = Purpose::kPasses, .learns = false, .any_size = entry.any_size},
+      context_);
   Block block;
   void* const activations = block.reserve(*context_.backend, plan->activations().bytes);
   restore(*entry.forward, section, *plan, activations);

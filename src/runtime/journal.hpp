@@ -9,6 +9,7 @@ namespace caffe {
 struct Entry {
   SectionPtr section;
   Section::Visibility visible;
+  bool any_size;
   std::vector<std::pair<int, Snapshot>> variables = {};
   std::vector<Snapshot> state = {};
   Index passes = 1;                     // forward passes in a row, of which the last counts

@@ -18,7 +18,7 @@ Plan::Plan(Graph graph, Purpose purpose, Context& context)
 }
 
 Recording Plan::record(const Routine& routine) const {
-  Recorder recorder(context_.backend, &context_.faults);
+  Recorder recorder(context_.backend, &context_.faults, graph_.any_size);
   routine.record(graph_, recorder);
   return recorder.take();
 }

@@ -33,11 +33,13 @@ Runtime::Runtime(BackendPtr backend, bool optimise, int layers)
       sections_(layers),
       variables_(context_, sections_),
       layers_(layers),
-      last_forward_(layers) {}
+      last_forward_(layers),
+      usual_(layers) {}
 
 void Runtime::set_layer(int index, LoweredPtr lowered) {
   layers_[index] = std::move(lowered);
   last_forward_[index] = nullptr;
+  usual_[index].second = 0;
 }
 
 // Only single passes store what the user is in the habit of looking at. So no look changes the bits
@@ -45,13 +47,13 @@ void Runtime::set_layer(int index, LoweredPtr lowered) {
 Runtime::Job Runtime::job_for(int first, int last, Purpose purpose) {
   Job job{sections_.find(first, std::span(layers_).subspan(first, last + 1 - first)),
           {},
-          optimise_ ? purpose : Purpose::kLiteral};
+          {optimise_ ? purpose : Purpose::kLiteral}};
   job.visible.reserve(job.section->members.size());
   for (const Section::Member& member : job.section->members) {
     Variable& variable = variables_[member.variable];
     const bool is_watched = purpose == Purpose::kPasses &&
                             (variable.wanted || variable.looks.is_strong() || variable.is_held());
-    job.visible.push_back(job.purpose == Purpose::kLiteral || member.on_boundary ||
+    job.visible.push_back(job.options.purpose == Purpose::kLiteral || member.on_boundary ||
                           variable.is_pinned() || is_watched ||
                           (member.read && variable.state != Variable::kBlank));
   }
@@ -78,7 +80,7 @@ void Runtime::store_inputs(const Job& job, const Routine& routine) {
 
 Frame& Runtime::bind(Job& job, const Routine& routine) {
   const Section& section = *job.section;
-  if (!job.plan) job.plan = job.section->plan(job.visible, job.purpose, context_);
+  if (!job.plan) job.plan = job.section->plan(job.visible, job.options, context_);
   Frame& frame = job.plan->frame(routine);
   const Index kept = job.plan->activations().bytes;
   Tape* const tape = routine.is_whole || kept > 0 ? &tapes_[section.first] : nullptr;
@@ -103,8 +105,10 @@ EntryPtr Runtime::note_forward(const Job& job, Index passes) {
   const Section& section = *job.section;
   const bool hides = std::ranges::count(job.visible, false) > 0;
   if (!optimise_ || !(hides || section.runs_backward)) return nullptr;
-  const EntryPtr entry = std::make_shared<Entry>(
-      Entry{.section = job.section, .visible = job.visible, .passes = passes});
+  const EntryPtr entry = std::make_shared<Entry>(Entry{.section = job.section,
+                                                       .visible = job.visible,
+                                                       .any_size = job.options.any_size,
+                                                       .passes = passes});
   entry->variables.reserve(section.weights.size() + 2);
   for (const Section::Member& member : section.members) {
     if (member.read && !member.is_diff)
@@ -126,8 +130,10 @@ EntryPtr Runtime::note_backward(const Job& job, const EntryPtr& forward, bool fo
   each_written(*job.section, job.visible, Plan::kBackward,
                [&](auto&, bool visible) { hides |= !visible; });
   if (!hides) return nullptr;
-  const EntryPtr entry = std::make_shared<Entry>(
-      Entry{.section = job.section, .visible = job.visible, .forward = forward});
+  const EntryPtr entry = std::make_shared<Entry>(Entry{.section = job.section,
+                                                       .visible = job.visible,
+                                                       .any_size = job.options.any_size,
+                                                       .forward = forward});
   for (size_t i = 0; i < job.visible.size(); ++i) {
     const Section::Member& member = job.section->members[i];
     if (job.visible[i] && (member.is_diff ? member.read : member.read_backward && !follows_at_once))
@@ -175,8 +181,23 @@ void Runtime::finish() {
   context_.backend->synchronize();
 }
 
+// A GPU has kernels of their own for the first shapes that it runs, or for those that have since
+// stayed a while. All others share one more set.
+bool Runtime::needs_any_size(int first, int last) {
+  constexpr int kPassesToStay = 100;
+  bool differs = false;
+  for (int l = first; context_.backend->is_gpu() && l <= last; ++l) {
+    auto& [usual, passes] = usual_[l];
+    if (!usual || (usual != layers_[l] && ++passes > kPassesToStay)) usual = layers_[l];
+    differs |= usual != layers_[l];
+  }
+  return differs;
+}
+
 void Runtime::forward_section(int first, int last) {
   Job job = job_for(first, last, Purpose::kPasses);
+  job.options.learns = learns_;
+  job.options.any_size = needs_any_size(first, last);
   store_inputs(job, Plan::kForward);
   Index launched = 0;
   execute(job, Plan::kForward, nullptr, 1, launched);
@@ -199,6 +220,10 @@ void Runtime::forward(int first, int last) {
 void Runtime::backward_section(int first, int last, const EntryPtr& forward) {
   Job job = job_for(first, last, forward ? Purpose::kPasses : Purpose::kLiteral);
   if (!job.section->runs_backward) return;
+  job.options.learns = learns_;
+  for (int l = first; l <= last; ++l)
+    job.options.any_size |= usual_[l].first && usual_[l].first != layers_[l];
+  if (forward) job.options.any_size = forward->any_size;
   for (size_t i = 0; forward && i < job.visible.size(); ++i) {
     // The user may have changed any data that is not just as the forward pass left it.
     const Section::Member& member = job.section->members[i];
@@ -206,7 +231,7 @@ void Runtime::backward_section(int first, int last, const EntryPtr& forward) {
     job.visible[i] |= forward->section == job.section && forward->visible[i];
   }
   store_inputs(job, Plan::kBackward);
-  job.plan = job.section->plan(job.visible, job.purpose, context_);
+  job.plan = job.section->plan(job.visible, job.options, context_);
   if (const Index bytes = job.plan->activations().bytes) {
     Tape& tape = tapes_[first];
     if (tape.entry.lock() != forward || tape.plan.lock() != job.plan) {
@@ -221,7 +246,8 @@ void Runtime::backward_section(int first, int last, const EntryPtr& forward) {
 }
 
 // In pieces, each of layers that last ran forward together.
-void Runtime::backward(int first, int last) {
+void Runtime::backward(int first, int last, bool learns) {
+  learns_ = learns;
   variables_.begin_run();
   if (optimise_) cuts_[first + 1].note(), cuts_[last].note();
   for (int top = first, bottom; top >= last; top = bottom - 1) {

@@ -19,7 +19,8 @@ class Runtime {
 
   // These return when the work is done, and throw what its kernels have reported.
   void forward(int first, int last);
-  void backward(int first, int last);  // downwards
+  // Downwards. Unless it `learns`, the parameters' gradients stay as they are.
+  void backward(int first, int last, bool learns);
   // A routine has all the layers, or none if it has no passes.
   void run(const Routine& routine, Index times = 1);
 
@@ -34,7 +35,7 @@ class Runtime {
   struct Job {
     SectionPtr section;
     Section::Visibility visible;
-    Purpose purpose;
+    GraphOptions options;
     std::shared_ptr<Plan> plan = {};
   };
 
@@ -47,6 +48,7 @@ class Runtime {
 
   Job job_for(int first, int last, Purpose purpose);
   Job job_for(const Routine& routine);
+  bool needs_any_size(int first, int last);
   void forward_section(int first, int last);
   void backward_section(int first, int last, const EntryPtr& forward);
   void store_inputs(const Job& job, const Routine& routine);
@@ -67,6 +69,10 @@ class Runtime {
   std::vector<EntryPtr> last_forward_;  // for each layer
   std::map<int, Habit> cuts_;           // where backward passes start and end, by the layer after
   std::map<int, Tape> tapes_;           // by first layer
+  bool learns_ = true;  // as the last backward pass did, which the next forward pass prepares for
+  // For each layer on a GPU: the shapes that its kernels are compiled for, and how many passes in a
+  // row have had others.
+  std::vector<std::pair<LoweredPtr, int>> usual_;
   Block arena_;
   std::shared_ptr<Plan> latest_;
 };

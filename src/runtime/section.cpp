@@ -50,10 +50,11 @@ Section::Section(int first, std::span<const LoweredPtr> lowered)
   }
 }
 
-std::shared_ptr<Plan> Section::plan(const Visibility& visible, Purpose purpose, Context& context) {
+std::shared_ptr<Plan> Section::plan(const Visibility& visible, GraphOptions options,
+                                    Context& context) {
   constexpr size_t kMostPlans = 8;
   const auto found = std::ranges::find_if(plans_, [&](const Planned& planned) {
-    return planned.purpose == purpose && planned.visible == visible;
+    return planned.options == options && planned.visible == visible;
   });
   if (found != plans_.end()) {
     plans_.splice(plans_.begin(), plans_, found);
@@ -64,8 +65,8 @@ std::shared_ptr<Plan> Section::plan(const Visibility& visible, Purpose purpose, 
     if (visible[i]) variables.insert(members[i].variable);
   }
   plans_.push_front(
-      {visible, purpose,
-       std::make_shared<Plan>(build_graph(layers, variables, purpose), purpose, context)});
+      {visible, options,
+       std::make_shared<Plan>(build_graph(layers, variables, options), options.purpose, context)});
   if (plans_.size() > kMostPlans) plans_.pop_back();
   return plans_.front().plan;
 }

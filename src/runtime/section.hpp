@@ -26,7 +26,7 @@ class Section {
   Section(int first, std::span<const LoweredPtr> layers);
 
   int last() const { return first + int(layers.size()) - 1; }
-  std::shared_ptr<Plan> plan(const Visibility& visible, Purpose purpose, Context& context);
+  std::shared_ptr<Plan> plan(const Visibility& visible, GraphOptions options, Context& context);
 
   const int first;
   const std::vector<LoweredPtr> layers;
@@ -39,7 +39,7 @@ class Section {
  private:
   struct Planned {
     Visibility visible;
-    Purpose purpose;
+    GraphOptions options;
     std::shared_ptr<Plan> plan;
   };
   std::list<Planned> plans_;  // the latest first

@@ -251,3 +251,32 @@ def test_cpu_mode_loads_no_cuda():
     maps = run_python("-c", script).stdout
     assert "qcaffe" in maps
     assert "libcuda" not in maps
+
+
+def test_the_graph_describes_the_wiring():
+    spec = inputs(x=(2, 4))
+    spec.a = L.InnerProduct(spec.x, num_output=4, param=[{"name": "w"}, {"lr_mult": 0}])
+    spec.b = L.InnerProduct(spec.x, num_output=4, param={"name": "w"})
+    spec.loss = L.EuclideanLoss(L.TanH(spec.a), spec.b)
+    graph = net_from(spec, force_backward=False).graph
+    _, split, a, b, tanh, loss = graph.nodes
+    assert [node.is_inserted for node in graph.nodes] == [node is split for node in graph.nodes]
+    assert [graph.blob_names[i] for i in loss.bottom] == ["TanH1", "b"]
+    assert (a.learns, b.borrowed, a.propagates) == ([True, False], [True, False], [False])
+    assert (tanh.traits.keeps_channel_order, a.traits.keeps_channel_order) == (True, False)
+
+
+@pytest.mark.parametrize("trained", ["a", "other"])
+def test_sharing_reaches_every_user_of_a_named_parameter(trained):
+    def net_of(*names):
+        spec = inputs(x=(2, 4))
+        for name in names:
+            spec[name] = L.InnerProduct(spec.x, num_output=4, param={"name": "w"})
+        return net_from(spec)
+
+    owner, net = net_of(trained), net_of("extra", "a")
+    net.share_with(owner)
+    owner.params[trained][0].data[...] = 2
+    outputs = net.forward(x=np.ones((2, 4)))
+    assert (outputs["extra"] == 8).all()
+    assert (outputs["a"] == 8).all()

@@ -16,7 +16,7 @@ from support import emulated, write
 def test_the_cpu_passes(capsys):
     assert main(["check", "--cpu"]) == 0
     rows = capsys.readouterr().out.splitlines()[3:]
-    assert len(rows) == sum(not (f.tf32 or f.wide_indices) for f in FAMILIES)
+    assert len(rows) == sum(not (f.tf32 or f.wide_indices or f.any_size) for f in FAMILIES)
     assert all(row.endswith("  ok") for row in rows)
 
 
@@ -29,7 +29,12 @@ def reached(card, family):
 def test_every_functor_is_checked_by_a_family_that_it_sets_off():
     """A new layer with a kernel needs a case in selfcheck/families.py."""
     kernels = {family.name: reached("H100", family) for family in FAMILIES}
-    own = [k for f in FAMILIES for k in kernels[f.name] if f.has(k) and not f.wide_indices]
+    own = [
+        k
+        for f in FAMILIES
+        for k in kernels[f.name]
+        if f.has(k) and not (f.wide_indices or f.any_size)
+    ]
     names = " ".join(kernel.name for every in kernels.values() for kernel in every)
     files = [file for kernel in own for file in kernel.files]
     for path in INCLUDE_FOLDER.rglob("*.?pp"):
@@ -106,7 +111,7 @@ def test_a_pass_is_remembered_until_the_machine_changes(pooling):
 
 
 def test_a_broken_kernel_stops_its_first_use_every_time(pooling):
-    fault = broken("caffe/kernel/window.hpp", "lesser(start + kernel, input) - first", "lesser(start + kernel - 1, input) - first")  # fmt: skip
+    fault = broken("caffe/kernel/window.hpp", "min(start + kernel, input) - first", "min(start + kernel - 1, input) - first")  # fmt: skip
     for _ in range(2):
         result = emulated(fault + POOL, checked=True)
         assert re.fullmatch(

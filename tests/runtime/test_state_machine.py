@@ -66,11 +66,9 @@ def random_net(rng):
     for _ in range(rng.integers(1, 6)):
         if rng.random() < 0.4:
             forks.append(top)
-        for kind, settings in (
-            pick(FUSIBLE) if rng.random() < 0.4 else [pick(OUT_OF_PLACE + either)]
-        ):
-            in_place = (kind, settings) in either and top not in forks and rng.random() < 0.6
-            top = add(kind, top, in_place=bool(in_place), **settings)
+        for kind, options in pick(FUSIBLE) if rng.random() < 0.4 else [pick(OUT_OF_PLACE + either)]:
+            in_place = (kind, options) in either and top not in forks and rng.random() < 0.6
+            top = add(kind, top, in_place=bool(in_place), **options)
         if forks and forks[-1] is not top and rng.random() < 0.6:
             top = add("Eltwise", top, pick(forks), in_place=top not in forks and rng.random() < 0.3)
     if rng.random() < 0.3:
@@ -242,8 +240,10 @@ class Twins(RuleBasedStateMachine):
         end, start = self.layers(a, b)
         self.both(lambda net: net.backward(start=start, end=end))
 
-    @rule(a=NUMBER, number=NUMBER, side=SIDE, times=TIMES, whole=st.booleans())
-    def saliency(self, a, number, side, times, whole):
+    @rule(
+        a=NUMBER, number=NUMBER, side=SIDE, times=TIMES, whole=st.booleans(), learns=st.booleans()
+    )
+    def saliency(self, a, number, side, times, whole, learns):
         (layer,) = self.layers(a)
         for _ in range(times):
             self.both(lambda net: net.forward(end=None if whole else layer))
@@ -251,7 +251,7 @@ class Twins(RuleBasedStateMachine):
             values = self.rng.normal(size=self.nets[0].blobs[top].shape)
             for net in self.nets:
                 net.blobs[top].diff[...] = values
-            self.both(lambda net: net.backward(start=layer))
+            self.both(lambda net: net.backward(start=layer, param_diffs=learns))
             self.compare(self.blob(number), side)
 
     @rule(count=st.integers(1, 3))

@@ -182,3 +182,18 @@ def test_divergence_stops_training():
     with pytest.raises(caffe.Error, match=r"loss is (inf|nan) at iteration \d+"):
         regression('base_lr: 1e6 lr_policy: "fixed" max_iter: 100').solve()
     assert not list(Path().glob("*.caffemodel"))
+
+
+def test_a_stop_from_a_test_keeps_the_weights_that_were_tested():
+    spec = inputs(x=(2, 4))
+    spec.loss = L.Reduction(L.InnerProduct(spec.x, num_output=1), loss_weight=1)
+    solver = solver_from(spec, 'base_lr: 1 lr_policy: "fixed" test_iter: 1 test_interval: 5')
+
+    class Stopper(caffe.Monitor):
+        def tested(self, solver, net_index, scores):
+            if solver.iter == 10:
+                solver.stop()
+
+    solver.monitors.append(Stopper())
+    solver.step(50)
+    assert solver.iter == 10

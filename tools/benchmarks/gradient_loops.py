@@ -1,4 +1,4 @@
-"""Times Grad-CAM and DeepDream as pycaffe's users write them. BVLC Caffe's Python 3.6 runs it too."""
+"""Times Grad-CAM and DeepDream as users write them. BVLC Caffe's Python 3.6 runs it too."""
 
 import json
 import statistics
@@ -33,7 +33,7 @@ def _maps(net: Any) -> Any:
     return sorted(maps, key=order.index)
 
 
-def grad_cam(net: Any) -> Any:
+def grad_cam(net: Any, **options: bool) -> Any:
     features, scores = net.top_names[_maps(net)[-1]][0], list(net.layer_dict)[-2]
     image = net.blobs[net.inputs[0]].data.copy()
 
@@ -43,14 +43,14 @@ def grad_cam(net: Any) -> Any:
         seed = net.blobs[net.top_names[scores][0]].diff
         seed[...] = 0
         seed[0, best] = 1
-        net.backward(start=scores)
+        net.backward(start=scores, **options)
         weights = net.blobs[features].diff[0].mean((1, 2), keepdims=True)
         return np.maximum((weights * net.blobs[features].data[0]).sum(0), 0)
 
     return step
 
 
-def deep_dream(net: Any) -> Any:
+def deep_dream(net: Any, **options: bool) -> Any:
     maps = _maps(net)
     end = maps[len(maps) * 2 // 3]
     image, target = net.blobs[net.inputs[0]], net.blobs[net.top_names[end][0]]
@@ -60,7 +60,7 @@ def deep_dream(net: Any) -> Any:
     def step() -> None:
         net.forward(end=end)
         target.diff[...] = target.data
-        net.backward(start=end)
+        net.backward(start=end, **options)
         image.data[...] += 0.01 * image.diff / np.abs(image.diff).mean()
 
     return step
@@ -79,4 +79,6 @@ if __name__ == "__main__":
     import caffe
 
     loops = (("Grad-CAM", grad_cam), ("DeepDream", deep_dream))
-    json.dump([(n, _seconds(loop(open_net(caffe, sys.argv[1])))) for n, loop in loops], sys.stdout)
+    options = {"param_diffs": False} if sys.argv[2:] == ["--no-param-diffs"] else {}
+    times = [(n, _seconds(loop(open_net(caffe, sys.argv[1]), **options))) for n, loop in loops]
+    json.dump(times, sys.stdout)

@@ -132,9 +132,9 @@ def _beside_a_plain_pass(name: str, deploy: Message) -> None:
         table.row(habit, seconds / plain)
 
 
-def _loop_seconds(python: str, deploy: Message) -> dict[str, float]:
+def _loop_seconds(python: str, deploy: Message, *flags: str) -> dict[str, float]:
     Path("habit.prototxt").write_text(to_text(deploy))
-    command = [python, gradient_loops.__file__, "habit.prototxt"]
+    command = [python, gradient_loops.__file__, "habit.prototxt", *flags]
     return dict(json.loads(subprocess.run(command, capture_output=True, check=True).stdout))
 
 
@@ -149,12 +149,24 @@ def run(options: argparse.Namespace) -> None:
         _beside_a_plain_pass(name, deploy)
     if not options.bvlc:
         return
-    table = Table("Milliseconds on the CPU", "Net", "Loop", "qcaffe", "BVLC Caffe", "Speed-up")
+    table = Table(
+        "Milliseconds on the CPU",
+        "Net",
+        "Loop",
+        "BVLC Caffe",
+        "qcaffe",
+        "Speed-up",
+        "With `param_diffs=False`",
+        "Speed-up",
+    )
     for name, deploy in nets.items():
         deploy.force_backward = True
         ours = _loop_seconds(sys.executable, deploy)
         theirs = _loop_seconds(str(options.folder / options.bvlc / "python"), deploy)
-        for loop, seconds in ours.items():
-            speed_up = table.ratio("Speed-up", [theirs[loop]], seconds)
-            table.row(name, loop, seconds * 1e3, theirs[loop] * 1e3, speed_up)
+        lean = _loop_seconds(sys.executable, deploy, "--no-param-diffs")
+        for loop, seconds in theirs.items():
+            cells: list[object] = []
+            for kind, times in (("As written for Caffe", ours), ("Without param_diffs", lean)):
+                cells += [times[loop] * 1e3, table.ratio(kind, [seconds], times[loop])]
+            table.row(name, loop, seconds * 1e3, *cells)
     table.finish()

@@ -41,8 +41,10 @@ class Backend {
 
   virtual std::unique_ptr<Executable> compile(std::vector<Stage> stages) = 0;
 
-  // Whether a GPU computes all addresses in 64 bits, however small the buffers.
+  // For the self-check: whether a GPU's kernels always have 64-bit indices, or always take any
+  // size.
   virtual bool has_wide_indices() const { return false; }
+  virtual bool takes_any_size() const { return false; }
   // Which build of each functor the CPU runs.
   virtual cpu::InstructionSet instruction_set() const { return cpu::InstructionSet::kBaseline; }
 
@@ -113,7 +115,7 @@ struct GpuOptions {
   KernelCompiler compiler;
   // Sees a program's kernels before any is loaded, and throws if they may not run.
   std::function<void(const std::vector<Kernel>&)> admit = {};
-  bool wide_indices = false;  // also for small buffers, so that small nets can check them
+  bool wide_indices = false, any_size = false;  // always, so that small nets can check them
 };
 
 BackendPtr cuda_backend(int ordinal, GpuOptions options);

@@ -13,9 +13,8 @@ class FieldVisitor {
  public:
   virtual void open(const char* source_file) = 0;  // null unless the struct is a kernel
   virtual void close() = 0;
-  virtual void integer(Int64 value, const std::type_info* enumeration) = 0;
-  virtual void argument(Int64 value) = 0;
-  virtual void real(float value) = 0;
+  virtual void integer(Int64 value, const std::type_info* enumeration, Role role) = 0;
+  virtual void real(float value, Role role) = 0;
   virtual void pointer(const void* field, const std::type_info& type, bool writes) = 0;
 
  protected:
@@ -71,15 +70,14 @@ CAFFE_INLINE void each_member(T& value, Visit visit) {
 }
 
 template <class T>
-void visit(FieldVisitor& visitor, const T& value) {
+void visit(FieldVisitor& visitor, const T& value, Role role = Role::kSize) {
   if constexpr (std::is_pointer_v<T>) {
     visitor.pointer(&value, typeid(T), !std::is_const_v<std::remove_pointer_t<T>>);
   } else if constexpr (std::is_same_v<T, float>) {
-    visitor.real(value);
-  } else if constexpr (std::is_same_v<T, Argument>) {
-    visitor.argument(value.value);
+    visitor.real(value, role);
   } else if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
-    visitor.integer(static_cast<Int64>(value), std::is_enum_v<T> ? &typeid(T) : nullptr);
+    visitor.integer(static_cast<Int64>(value), std::is_enum_v<T> ? &typeid(T) : nullptr,
+                    std::is_same_v<T, Index> ? role : Role::kFixed);
   } else {
     static_assert(std::is_aggregate_v<T> && std::is_trivially_copyable_v<T>,
                   "a functor holds only floats, integers, enums, pointers and structs of those");
@@ -89,7 +87,13 @@ void visit(FieldVisitor& visitor, const T& value) {
       visitor.open(nullptr);
     }
     if (kIsArray<T>) visitor.open(nullptr);  // its braces are double
-    each_member(value, [&](const auto& member) { visit(visitor, member); });
+    [[maybe_unused]] int field = 0;
+    each_member(value, [&](const auto& member) {
+      if constexpr (requires { value.role_of(0); }) {
+        if (role == Role::kSize) return visit(visitor, member, value.role_of(field++));
+      }
+      visit(visitor, member, role);
+    });
     if (kIsArray<T>) visitor.close();
     visitor.close();
   }

@@ -55,7 +55,7 @@ struct Step {
   std::string expression;
   std::vector<Int64> arguments;
   std::vector<std::string> sources;
-  bool needs_wide_index = false;
+  bool needs_wide_index = false, any_size = false;
 
   Kernel kernel() const;
   void* address(const Access& access) const;

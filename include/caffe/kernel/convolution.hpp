@@ -25,6 +25,8 @@ struct Filter {
   Index first_channel = 0, channel_step = 1;
   bool conjugated = false;  // the blob holds the conjugates of the quaternions
 
+  CAFFE_INLINE Role role_of(int) const { return Role::kFixed; }
+
   CAFFE_INLINE float sign(int component) const { return conjugated && component > 0 ? -1.f : 1.f; }
 
   CAFFE_INLINE Index offset(Index output, Index channel, Index tap) const {
@@ -53,6 +55,10 @@ struct Convolution {
   Index inputs = 0, outputs = 0;  // real channels in one group
   Window window;
   Filter filter;
+
+  CAFFE_INLINE Role role_of(int field) const {
+    return field == 0 || field == 4 ? Role::kSize : Role::kFixed;
+  }
 
   // Seen from the side being computed: window.transposed turns the forward product into the
   // input gradient.
@@ -142,6 +148,8 @@ struct PartialSums {
   Index parts, groups;
   Index inputs;  // rows for one tap
   Index rows, columns;
+
+  CAFFE_INLINE Role role_of(int) const { return Role::kFixed; }
 
   static CAFFE_INLINE PartialSums of(const Convolution& shape, Algebra algebra, Index parts) {
     const Index inputs = algebra == Algebra::kReal ? shape.inputs : shape.inputs / 4;

@@ -36,6 +36,7 @@ struct Map {
 
 struct Sites {
   Index items, height, width, channels;
+  CAFFE_INLINE Role role_of(int field) const { return field < 3 ? Role::kSize : Role::kFixed; }
 };
 
 // The functor's at<L>(item, y, x, channel) handles L channels of one pixel.

@@ -47,9 +47,13 @@ struct Array {
   CAFFE_INLINE const T& operator[](int i) const { return items[i]; }
 };
 
-// A functor's field that a GPU kernel takes as an argument, so that one kernel serves any value.
-struct Argument {
-  Index value;
+// How a GPU kernel gets a functor's Index and float fields. A struct may say with role_of(field).
+enum class Role {
+  kSize,   // a constant, or an argument of a kernel for any size. A struct's fields have their own
+  kFixed,  // a constant, since no reshape changes it
+  kQuads,  // like kSize, and known to be a multiple of 4
+  kOnlySizes,  // kSize for all of a struct's fields
+  kArgument,   // always an argument
 };
 
 template <class T, class U>

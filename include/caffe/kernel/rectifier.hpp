@@ -10,6 +10,8 @@ struct Rectifier {
   Kind kind = kNone;
   float negative_slope = 0;
 
+  CAFFE_INLINE Role role_of(int) const { return Role::kFixed; }
+
   template <int L>
   CAFFE_INLINE Pack<L> apply(Pack<L> x) const {
     if (kind == kEachComponent) return where_negative(x, x * negative_slope + 0.f, x);

@@ -18,6 +18,15 @@ struct Tensor {
   T* data = nullptr;
   Index channels = 0, item_stride = 0, channel_stride = 0, pixel_stride = 0;
 
+  CAFFE_INLINE Role role_of(int field) const {
+    if (field == 2 && item_stride != 0) return has_aligned_quads() ? Role::kQuads : Role::kSize;
+    return field == 3 && item_stride != 0 && channel_stride != 1 ? Role::kSize : Role::kFixed;
+  }
+
+  CAFFE_INLINE bool has_aligned_quads() const {
+    return channel_stride == 1 && (channels | item_stride | pixel_stride) % 4 == 0;
+  }
+
   CAFFE_INLINE Tensor<const T> readonly() const {
     return {data, channels, item_stride, channel_stride, pixel_stride};
   }
@@ -79,7 +88,7 @@ struct Tensor {
   template <int L>
   CAFFE_INLINE bool contiguous([[maybe_unused]] Index channel) const {
 #ifdef CAFFE_DEVICE_CODE
-    return channel_stride == 1 && (channels | item_stride | pixel_stride) % 4 == 0;  // aligned
+    return has_aligned_quads();
 #else
     return channel_stride == 1 && (L > 4 || channel + L <= channels);
 #endif

@@ -7,11 +7,17 @@ namespace caffe {
 
 struct Range {
   Index first, count, step;
+  CAFFE_INLINE Role role_of(int field) const { return field == 1 ? Role::kSize : Role::kFixed; }
 };
 
 // Epilogue o reads input o * stride - pad + tap * dilation.
 struct Axis {
   Index input = 1, output = 1, kernel = 1, stride = 1, pad = 0, dilation = 1;
+
+  CAFFE_INLINE bool is_one_window() const { return output == 1 && kernel == input && pad == 0; }
+  CAFFE_INLINE Role role_of(int field) const {
+    return field < 2 && !is_one_window() ? Role::kSize : Role::kFixed;
+  }
 
   // The inputs under an output's undilated window.
   CAFFE_INLINE Range inputs_of(Index o) const {

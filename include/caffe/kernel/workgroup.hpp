@@ -30,6 +30,8 @@ struct Workgroups {
   Index slots;  // Values in each one's memory
   Index turns;  // the most sets of problems that one takes
 
+  CAFFE_INLINE Role role_of(int field) const { return field == 2 ? Role::kFixed : Role::kSize; }
+
   // With room for `sum` to exchange values.
   CAFFE_INLINE Index gpu_bytes() const { return 4 * (spaced(slots) * lanes + kGpuBlockThreads); }
 };

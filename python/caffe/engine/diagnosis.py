@@ -97,7 +97,7 @@ def first_not_finite(runner: Runner, passes: int) -> str:
     for _ in range(passes):
         for node in graph.nodes:
             if node.index not in runner.python_steps:
-                core.forward(node.index, node.index)
+                core.forward(node.index, node.index, ())
             elif node.bottom:  # a source that is written in Python cannot give its batch again
                 runner.python_steps[node.index].forward()
             if all(np.isfinite(graph.blobs[top].data).all() for top in node.top):

@@ -147,16 +147,21 @@ class Net:
         diffs: Iterable[str] | None = None,
         start: str | None = None,
         end: str | None = None,
+        *,
+        param_diffs: bool = True,
         **outputs: ArrayLike,
     ) -> Arrays:
-        """Run layers `start` down to `end`, and return the gradients of the inputs and `diffs`."""
+        """Run layers `start` down to `end`, and return the gradients of the inputs and `diffs`.
+
+        Without `param_diffs` it is faster, and adds nothing to the built-in layers' gradients.
+        """
         self._set(outputs, self.outputs, "diff")
         self.advice.before_backward()
         extra = list(diffs or ())
         first, last = self._index(start, self.runner.last), self._index(end, 0)
-        self.runner.backward(first, last, self._indices_of(extra))
+        self.runner.backward(first, last, self._indices_of(extra), param_diffs)
         if last > 0:
-            self.runner.backward_through_splits(first, last)
+            self.runner.backward_through_splits(first, last, param_diffs)
         names = (self.inputs if end is None else self.bottom_names[end]) + extra
         return {name: self.blobs[name].diff for name in names}
 

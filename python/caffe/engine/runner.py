@@ -74,7 +74,13 @@ class Runner:
             for callback in self.after_forward:
                 callback(end)
 
-    def backward(self, first: int | None = None, last: int = 0, wanted: Sequence[int] = ()) -> None:
+    def backward(
+        self,
+        first: int | None = None,
+        last: int = 0,
+        wanted: Sequence[int] = (),
+        learns: bool = True,
+    ) -> None:
         first = self.last if first is None else first
         for end, start in reversed(list(self._ranges(last, first))):
             for callback in self.before_backward:
@@ -82,16 +88,16 @@ class Runner:
             if start == end and start in self.python_steps:
                 self.python_steps[start].backward()
             else:
-                self.core.backward(start, end, wanted)
+                self.core.backward(start, end, wanted, learns)
             for callback in self.after_backward:
                 callback(end)
 
-    def backward_through_splits(self, first: int, last: int) -> None:
+    def backward_through_splits(self, first: int, last: int, learns: bool) -> None:
         """Passes a range's gradients on through the inserted Splits before it that it reads."""
         read = {blob for node in self.graph.nodes[last : first + 1] for blob in node.bottom}
         for node in self.graph.nodes[:last]:
             if node.is_inserted and read.intersection(node.top):
-                self.core.backward(node.index, node.index)
+                self.core.backward(node.index, node.index, (), learns)
 
     def loss(self) -> float:
         return sum(

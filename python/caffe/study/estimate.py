@@ -39,7 +39,7 @@ def _seconds_for(run: Run, design: Design, resources: Resources) -> float:
 
         def test_images(batches: int) -> float:
             batch = trainers[0].scorers("test")[0][1]
-            return each(lambda t: t.scorers("test")[0][0]._mean_outputs(batches)) / (
+            return each(lambda t: t.scorers("test")[0][0].runner.mean_outputs(batches)) / (
                 batches * batch
             )
 

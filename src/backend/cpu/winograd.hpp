@@ -95,9 +95,9 @@ CAFFE_INLINE void sum_powers(const Strip<L>& values, Index count, Take take) {
   }
 }
 
-// Where a result's inputs are all zero, only the rounding of its neighbours is left of it, and would
-// open a gate that has to stay shut. That hits all channels at once, so only whole quads below the
-// rounding become zero: a lone small value is real, and its sign matters.
+// Where a result's inputs are all zero, only the rounding of its neighbours is left of it, and
+// would open a gate that has to stay shut. That hits all channels at once, so only whole quads
+// below the rounding become zero: a lone small value is real, and its sign matters.
 template <int L>
 CAFFE_INLINE void flush_rounding(const Strip<L>& values, Index count, Strip<L>& results) {
   constexpr float kRelative = 0x1p-18f;

@@ -20,6 +20,7 @@ class CompilingBackend : public Backend {
   std::string name() const override { return options_.target.name; }
 
   bool has_wide_indices() const override { return options_.wide_indices; }
+  bool takes_any_size() const override { return options_.any_size; }
   Index on_chip_bytes() const override { return options_.target.shared_bytes; }
 
   // Wider workgroups while their loops leave threads idle, two fit a multiprocessor and all have

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 #include <span>
+#include <utility>
 
 #include "caffe/error.hpp"
 
@@ -10,7 +11,7 @@ namespace caffe::cuda {
 namespace {
 
 // Keeps the argument list, and the time to compile one kernel, within bounds.
-constexpr size_t kMostStepsInLaunch = 32;
+constexpr size_t kMostStepsInLaunch = 32, kMostParameters = 500;
 
 // A launch's parameters, which are all 8 bytes wide.
 struct Signature {
@@ -57,15 +58,17 @@ Launch generate(std::span<const Step* const> steps, const GpuProperties& gpu) {
   Launch launch;
   Signature signature;
   std::set<std::string> sources{"backend/cuda/kernel/loops.cuh"};
-  std::string body;
+  std::string body, start = "0";
   bool wide = false;
   int registers = 0;
   for (const Step* step : steps) {
     sources.insert(step->sources.begin(), step->sources.end());
-    body += text("  if (block < ", launch.blocks + step->gpu.blocks,
-                 ") return caffe::cuda::", step->gpu.entry, "(\n      ",
-                 bound_expression(*step, signature), ", block - ", launch.blocks, ");\n");
     launch.blocks += step->gpu.blocks;
+    const std::string end =
+        step->any_size ? signature.add_integer(launch.blocks) : text(launch.blocks);
+    body +=
+        text("  if (block < ", end, ") return caffe::cuda::", step->gpu.entry, "(\n      ",
+             bound_expression(*step, signature), ", block - ", std::exchange(start, end), ");\n");
     launch.shared_bytes = max(launch.shared_bytes, step->gpu.shared_bytes);
     registers = max(registers, step->gpu.registers);
     wide |= step->needs_wide_index;
@@ -98,7 +101,10 @@ std::vector<Launch> generate_launches(const std::vector<Stage>& stages, const Gp
     std::ranges::stable_sort(steps, std::greater(), [](const Step* s) { return s->gpu.registers; });
     // A launch takes the registers of its greediest step, which would slow a leaner product.
     for (size_t first = 0, end = 0; first < steps.size(); first = end) {
+      size_t parameters = 0;
       const auto joins = [&](const Step* step) {
+        parameters += step->accesses.size() + step->arguments.size() + 1;
+        if (parameters > kMostParameters) return step == steps[first];
         if (step->gpu.alone || steps[first]->gpu.alone) return step == steps[first];
         return step->gpu.registers == 0 || step->gpu.registers == steps[first]->gpu.registers;
       };

@@ -6,7 +6,7 @@ namespace caffe::cuda {
 
 inline constexpr const char* kEntryPoint = "stage";
 
-// One kernel launch. Its source holds the shapes as constants.
+// One kernel launch. Its source holds the shapes as constants, unless it takes any size.
 struct Launch {
   std::string source;
   std::vector<Int64> arguments;

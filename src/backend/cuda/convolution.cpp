@@ -36,7 +36,7 @@ void record(Recorder& recorder, const Product& product, const PlainChoice& choic
                      tile.rows, ", ", tile.quads, "}>"),
        .blocks = BlockPlace::count(product, tile.rows, tile.columns(algebra)),
        .shared_bytes = tile.shared_bytes(algebra),
-       .registers = 128,
+       .registers = recorder.any_size() ? 256 : 128,
        .variant = text(name_of(algebra), ", float32, ", tile.rows, 'x', tile.columns(algebra))});
 }
 
@@ -61,7 +61,7 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
   const Convolution& shape = product.shape;
   const Window& window = shape.window;
   // A quaternion tile is 8 columns wide. With 4 or fewer, expanding to reals wastes no more.
-  const bool pipelines = suits_pipelining(product, options.target);
+  const bool pipelines = suits_pipelining(product, recorder.any_size(), options.target);
   const bool mixes = !pipelines && shape.has_whole_quaternions() &&
                      (shape.target_channels() > 16 || !has_tf32(options.target));
   const PackedWeights layout =
@@ -77,14 +77,16 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
 
   if (pipelines) return record_pipelined(recorder, with_packed, layout, options);
 
-  ProductSize size{.algebra = layout.algebra,
-                   .groups = shape.groups,
-                   .rows = shape.items * window.targets(),
-                   .columns = layout.columns,
-                   .terms = layout.terms,
-                   .most_terms = layout.terms,
-                   .depth = int(min(shape.source_channels(), 4)),
-                   .aligned_quads = has_aligned_quads(product.source, shape.source_channels())};
+  ProductSize size{
+      .algebra = layout.algebra,
+      .groups = shape.groups,
+      .rows = pixels_to_suit(shape, recorder.any_size()),
+      .columns = layout.columns,
+      .terms = layout.terms,
+      .most_terms = layout.terms,
+      .depth = int(min(shape.source_channels(), 4)),
+      .aligned_quads = product.source.group(0, shape.source_channels()).has_aligned_quads(),
+      .any_size = recorder.any_size()};
   if (!has_tf32(options.target)) {
     return record(recorder, CorrelationProduct{with_packed, layout, 1},
                   choose_plain_tile(size, options.target), options);
@@ -93,6 +95,7 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
   // Interleaving items costs some reuse of the cache, and rows to pad the batch with.
   const auto [mean_taps, most_taps] = connected_taps(window);
   const bool interleaves =
+      !recorder.any_size() &&
       1.3 * mean_taps * double(round_up(shape.items, 16)) < double(window.taps() * shape.items);
   if (interleaves) {
     size.terms = Index(mean_taps * double(layout.channels));
@@ -107,12 +110,12 @@ void record_correlation(Recorder& recorder, const Correlation& product, const Gp
 
 Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradient& product,
                                          const GpuOptions& options) {
-  if (suits_pipelining(product, options.target))
+  if (suits_pipelining(product, recorder.any_size(), options.target))
     return record_pipelined(recorder, product, options);
   const Convolution& shape = product.shape;
   const Algebra algebra = shape.has_whole_quaternions() ? Algebra::kQuaternion : Algebra::kReal;
   WeightGradientProduct job{product, PartialSums::of(shape, algebra, 1), nullptr};
-  const Index terms = shape.items * shape.window.targets();
+  const Index terms = pixels_to_suit(shape, recorder.any_size());
   const ProductSize size{.algebra = algebra,
                          .groups = shape.groups,
                          .rows = job.rows(),
@@ -120,7 +123,8 @@ Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradien
                          .terms = terms,
                          .most_terms = terms,
                          .depth = job.depth(),
-                         .splits_terms = true};
+                         .splits_terms = true,
+                         .any_size = recorder.any_size()};
   const auto record_as = [&](const auto& choice) {
     job.layout.parts = choice.parts;
     job.partials = recorder.scratch(job.layout.count());

@@ -10,17 +10,20 @@ constexpr PipelinedTile kSquare{128, 128}, kTall{128, 64}, kWide{64, 128};
 // A part of a weight gradient needs this many pixels to be worth its share of the partial sums.
 constexpr Index kLeastTermsInPart = 256;
 
-// In float32 each operand also has a remainder.
-int registers(const GpuOptions& options) { return options.tf32 ? 128 : 256; }
+// More are taken by each operand's remainder in float32, and by sizes that are not constants.
+int registers(const Recorder& recorder, const GpuOptions& options) {
+  return options.tf32 && !recorder.any_size() ? 128 : 256;
+}
 
 Index blocks(PipelinedTile tile, Index rows, Index columns) {
   return ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns);
 }
 
 // How many blocks the GPU runs at once.
-Index filling(PipelinedTile tile, const GpuOptions& options) {
+Index filling(const Recorder& recorder, PipelinedTile tile, const GpuOptions& options) {
   const GpuProperties& gpu = options.target;
-  return gpu.multiprocessors * gpu.resident_blocks(tile.shared_bytes(), registers(options));
+  return gpu.multiprocessors *
+         gpu.resident_blocks(tile.shared_bytes(), registers(recorder, options));
 }
 
 // Quaternions lose their 8-multiplication form here, so they have to be wider to gain.
@@ -39,7 +42,7 @@ void record(Recorder& recorder, const Product& product, PipelinedTile tile,
                {.entry = entry,
                 .blocks = BlockPlace::count(product, tile.rows, tile.columns),
                 .shared_bytes = tile.shared_bytes(),
-                .registers = registers(options),
+                .registers = registers(recorder, options),
                 .alone = true,
                 .variant = text(precision_of(options), ", ", tile.rows, 'x', tile.columns)});
 }
@@ -56,24 +59,24 @@ Index phase_count(const Window& window) {
 
 }  // namespace
 
-bool suits_pipelining(const Correlation& product, const GpuProperties& gpu) {
+bool suits_pipelining(const Correlation& product, bool any_size, const GpuProperties& gpu) {
   constexpr Index kMostPhases = 16;
   const Convolution& shape = product.shape;
-  const Index phases = phase_count(shape.window),
-              rows = shape.items * shape.window.targets() / phases;
+  const Index phases = phase_count(shape.window), rows = pixels_to_suit(shape, any_size) / phases;
   const auto& axes = shape.window.axes;
   return is_wide(shape, gpu) &&
          axes[0].kernel + axes[1].kernel + axes[2].kernel <= PipelinedCorrelation::kMostTapBits &&
-         phases <= kMostPhases && has_aligned_quads(product.source, shape.source_channels()) &&
+         phases <= kMostPhases &&
+         product.source.group(0, shape.source_channels()).has_aligned_quads() &&
          rows >= 4 * kTall.rows &&
          2 * shape.groups * blocks(kTall, rows, shape.target_channels()) >= gpu.multiprocessors;
 }
 
-bool suits_pipelining(const WeightGradient& product, const GpuProperties& gpu) {
+bool suits_pipelining(const WeightGradient& product, bool any_size, const GpuProperties& gpu) {
   const Convolution& shape = product.shape;
-  const Index most_parts = shape.items * shape.window.targets() / kLeastTermsInPart;
-  return is_wide(shape, gpu) && has_aligned_quads(product.input, shape.inputs) &&
-         has_aligned_quads(product.output_gradient, shape.outputs) &&
+  const Index most_parts = pixels_to_suit(shape, any_size) / kLeastTermsInPart;
+  return is_wide(shape, gpu) && product.input.group(0, shape.inputs).has_aligned_quads() &&
+         product.output_gradient.group(0, shape.outputs).has_aligned_quads() &&
          2 * most_parts * shape.groups *
                  blocks(kSquare, shape.window.taps() * shape.inputs, shape.outputs) >=
              gpu.multiprocessors;
@@ -93,9 +96,10 @@ void record_pipelined(Recorder& recorder, const Correlation& product, PackedWeig
       job.targets[a] = {first[a], ceil_div(window.target_size(a) - first[a], step), step};
       job.taps[a] = {tap, ceil_div(max(axis.kernel - tap, 0), step), step};
     }
-    const bool fills_squares =
-        round_up(job.columns(), 128) == round_up(job.columns(), 64) &&
-        job.groups() * blocks(kSquare, job.rows(), job.columns()) >= filling(kSquare, options);
+    const bool fills_squares = !recorder.any_size() &&
+                               round_up(job.columns(), 128) == round_up(job.columns(), 64) &&
+                               job.groups() * blocks(kSquare, job.rows(), job.columns()) >=
+                                   filling(recorder, kSquare, options);
     record(recorder, job, fills_squares ? kSquare : kTall, options);
   }
 }
@@ -107,9 +111,10 @@ Backend::Partials record_pipelined(Recorder& recorder, const WeightGradient& pro
   const PipelinedTile tile = pipelined.columns() <= 64 ? kTall
                              : pipelined.rows() <= 64  ? kWide
                                                        : kSquare;
-  const Index parts = filling(tile, options) /
+  const Index parts = filling(recorder, tile, options) /
                       (pipelined.groups() * blocks(tile, pipelined.rows(), pipelined.columns()));
-  pipelined.job.layout.parts = max(min(parts, pipelined.terms() / kLeastTermsInPart), 1);
+  pipelined.job.layout.parts =
+      max(min(parts, pixels_to_suit(product.shape, recorder.any_size()) / kLeastTermsInPart), 1);
   pipelined.job.partials = recorder.scratch(pipelined.job.layout.count());
   record(recorder, pipelined, tile, options);
   return {pipelined.job.layout, pipelined.job.partials, false};

@@ -6,8 +6,8 @@
 
 namespace caffe::cuda {
 
-bool suits_pipelining(const Correlation& product, const GpuProperties& gpu);
-bool suits_pipelining(const WeightGradient& product, const GpuProperties& gpu);
+bool suits_pipelining(const Correlation& product, bool any_size, const GpuProperties& gpu);
+bool suits_pipelining(const WeightGradient& product, bool any_size, const GpuProperties& gpu);
 
 // `product` has its weights packed as reals.
 void record_pipelined(Recorder& recorder, const Correlation& product, PackedWeights layout,

@@ -20,17 +20,17 @@ class CostModel {
   CostModel(const ProductSize& size, Tiling tiling, const GpuOptions& options)
       : size_(size), tiling_(tiling), options_(options) {}
 
-  // The sums and two sets of operands. In float32 each operand also has a remainder.
+  // The sums and two sets of operands.
   int live_values() const { return tiles() * (is_quaternion() ? 32 : 8) + 2 * loads() * lanes(); }
   // A correlation also keeps where each row is, and with few slices its results' places too. A quad
   // that is loaded in four pieces takes an address for each.
   bool spills() const {
     const int row = size_.aligned_quads || size_.depth < 4 ? 8 : 16;
     const int places = size_.splits_terms ? 0 : row * tiling_.row_tiles + (tiling_.slices() < 4);
-    const int room = !options_.tf32 ? 160 : options_.target.architecture >= 100 ? 216 : 240;
+    const int room = is_crowded() ? 160 : options_.target.architecture >= 100 ? 216 : 240;
     return live_values() + places > room;
   }
-  int registers() const { return options_.tf32 && live_values() <= 104 ? 128 : 256; }
+  int registers() const { return !is_crowded() && live_values() <= 104 ? 128 : 256; }
 
   Index blocks() const {
     const Index rows = size_.row_period ? size_.rows / size_.row_period *
@@ -50,6 +50,8 @@ class CostModel {
   }
 
  private:
+  // By each operand's remainder in float32, or by sizes that are not constants.
+  bool is_crowded() const { return !options_.tf32 || size_.any_size; }
   bool is_quaternion() const { return size_.algebra == Algebra::kQuaternion; }
   int lanes() const { return is_quaternion() ? 4 : size_.depth; }
   int tiles() const { return tiling_.row_tiles * tiling_.column_tiles; }

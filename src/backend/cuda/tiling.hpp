@@ -1,6 +1,8 @@
 // How each product is tiled: a fixed function of its shape and the GPU, so results repeat.
 #pragma once
 
+#include <algorithm>
+
 #include "backend/cuda/kernel/products.hpp"
 #include "caffe/detail/backend.hpp"
 
@@ -14,9 +16,13 @@ inline const char* precision_of(const GpuOptions& options) {
   return uses_tf32(options) ? "TF32" : "float32";
 }
 
-inline bool has_aligned_quads(const Input& tensor, Index channels) {
-  return tensor.channel_stride == 1 &&
-         (channels | tensor.item_stride | tensor.pixel_stride) % 4 == 0;
+// The count of all items' target pixels that a product's kernel is chosen for. One for any size
+// takes a typical count.
+inline Index pixels_to_suit(const Convolution& shape, bool any_size) {
+  const Window& window = shape.window;
+  if (!any_size) return shape.items * window.targets();
+  return std::ranges::all_of(window.axes.items, &Axis::is_one_window) ? 64 * window.targets()
+                                                                      : 8192;
 }
 
 struct ProductSize {
@@ -27,6 +33,7 @@ struct ProductSize {
   Index row_period = 0;       // if set, each run of this many rows is padded to whole tiles
   bool splits_terms = false;  // whether blocks may share a sum, each leaving a part
   bool aligned_quads = true;
+  bool any_size = false;
 };
 
 struct TilingChoice {

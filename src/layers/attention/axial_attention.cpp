@@ -282,8 +282,8 @@ class AxialAttentionLayer : public Layer {
     geometry_.items = input[0];
     geometry_.positions = input[along_height() ? 2 : 3];
     geometry_.lines = input[along_height() ? 3 : 2];
-    geometry_.position_step = {along_height() ? input[3] : 1};
-    geometry_.line_step = {along_height() ? 1 : input[3]};
+    geometry_.position_step = along_height() ? input[3] : 1;
+    geometry_.line_step = along_height() ? 1 : input[3];
   }
 
   void add_weights(const Shape& shape, std::string_view filler, Index fan) {
@@ -324,8 +324,10 @@ class AxialAttentionLayer : public Layer {
   }
 
   Workgroups workgroups(const Recorder& recorder, int blocks) const {
-    return recorder.backend()->workgroups(geometry_.quads(), geometry_.slots(blocks),
-                                          geometry_.length());
+    // A long loop gets the narrowest workgroups, which suit any batch.
+    return recorder.backend()->workgroups(
+        geometry_.quads(), geometry_.slots(blocks),
+        recorder.any_size() ? kGpuBlockThreads : geometry_.length());
   }
 
   BatchNormSettings settings(Norm norm) const {

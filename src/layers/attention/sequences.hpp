@@ -19,8 +19,14 @@ enum Term { kContent, kByQuery, kByKey, kTerms };
 struct Geometry {
   Index items, positions, lines;  // an image has `lines` sequences
   // In pixels. As arguments, they let the two axes of a square image share their kernels.
-  Argument position_step, line_step;
+  Index position_step, line_step;
   Index head_quads, key_size;  // both padded to whole quads
+
+  CAFFE_INLINE Role role_of(int field) const {
+    return field == 0 || field == 2   ? Role::kSize
+           : field == 3 || field == 4 ? Role::kArgument
+                                      : Role::kFixed;
+  }
 
   CAFFE_INLINE Index length() const { return positions; }
   CAFFE_INLINE Index sequences() const { return items * lines; }
@@ -29,8 +35,7 @@ struct Geometry {
   CAFFE_INLINE Index channels() const { return 4 * head_quads * features(); }
 
   CAFFE_INLINE Index first_pixel(Index sequence) const {
-    return quotient(sequence, lines) * lines * positions +
-           modulo(sequence, lines) * line_step.value;
+    return quotient(sequence, lines) * lines * positions + modulo(sequence, lines) * line_step;
   }
 
   // R has a row for each feature, with offset 0 in the middle.
@@ -99,7 +104,7 @@ class Sequences {
     });
   }
   CAFFE_INLINE Index offset(Index position, Index feature, Index channels) const {
-    return position * geometry.position_step.value * channels + 4 * feature;
+    return position * geometry.position_step * channels + 4 * feature;
   }
 
   // In a table with `size` features for each head, and one row for each sequence if `row` is set.

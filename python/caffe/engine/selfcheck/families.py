@@ -19,6 +19,7 @@ class Family:
     run: Callable[[_core.Backend, bool], Run]  # on a backend, with or without the plan
     tf32: bool = False
     wide_indices: bool = False
+    any_size: bool = False
 
     def has(self, kernel: _core.Kernel) -> bool:
         return bool(re.search(self.pattern, " ".join([kernel.name, *kernel.files])))
@@ -202,5 +203,15 @@ FAMILIES: Sequence[Family] = (
         r"64-bit indices",
         _of(_PRODUCTS[-1], Case("BatchNorm, Scale and ReLU", _normalised, [_IMAGE])),
         wide_indices=True,
+    ),
+    Family(
+        "kernels for any size",
+        r"any size",
+        _of(
+            _PRODUCTS[-1],
+            _LARGE_PRODUCTS[-1],
+            Case("BatchNorm, Scale and ReLU", _normalised, [_IMAGE]),
+        ),
+        any_size=True,
     ),
 )

@@ -36,7 +36,9 @@ class Cpu:
         return f"CPU ({_core.cpu_backend().name}), {describe_build()}"
 
     def backend(self, family: Family, admit: Admit) -> _core.Backend | None:
-        return None if family.tf32 or family.wide_indices else _core.cpu_backend()
+        return (
+            None if family.tf32 or family.wide_indices or family.any_size else _core.cpu_backend()
+        )
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,13 @@ class Gpu:
         shrunk = _core.GpuProperties(self.properties)
         shrunk.multiprocessors = 2
         return _core.cuda_backend(
-            self.ordinal, shrunk, family.tf32, self.compiler, admit, family.wide_indices
+            self.ordinal,
+            shrunk,
+            family.tf32,
+            self.compiler,
+            admit,
+            family.wide_indices,
+            family.any_size,
         )
 
 

@@ -23,6 +23,8 @@ struct PipelinedCorrelation {
   // A strided input gradient is a job for each phase, so that no tap is wasted.
   Array<Range, kSpatialAxes> targets, taps;
 
+  CAFFE_INLINE Role role_of(int field) const { return field == 3 ? Role::kFixed : Role::kSize; }
+
   static constexpr bool kQuadsAlongTerms = true;
 
   struct Row {

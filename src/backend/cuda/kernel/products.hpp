@@ -22,6 +22,8 @@ struct PackedWeights {
   Index channels;  // quads in a source pixel
   Index terms, columns;
 
+  CAFFE_INLINE Role role_of(int) const { return Role::kFixed; }
+
   static CAFFE_INLINE PackedWeights of(const Convolution& shape, Algebra algebra) {
     const Index channels = ceil_div(shape.source_channels(), 4);
     return {algebra, channels, shape.window.taps() * channels,
@@ -71,6 +73,8 @@ struct CorrelationProduct {
   // If more than 1, the rows of a tile are the same pixel of this many items. They then share
   // their taps, and the tile skips those that would only meet padding.
   Index interleave;
+
+  CAFFE_INLINE Role role_of(int field) const { return field == 0 ? Role::kSize : Role::kFixed; }
 
   // The packed weights are already scaled for rounding, and may be read past their last column.
   static constexpr bool kPacked = true;
