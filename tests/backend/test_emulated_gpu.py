@@ -14,6 +14,8 @@ SAMPLES = [
         "backend/test_kernel_choice",
         "gpu-tf32 and (largest or indices) or gpu and workgroups and 1-8",
     ),
+    ("H100", "runtime/test_state_machine", "gpu"),
+    ("H100", "runtime/test_habits", "gpu and second_size"),
     ("H100", "training/test_recovery", "gpu and divergence and 1-False"),
     (
         "T4",

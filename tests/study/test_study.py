@@ -279,3 +279,12 @@ def test_a_stored_folder_of_format_1_opens_and_grows():
     assert (len(stored), len(rows)) == (4, 8)
     assert all(row in rows for row in stored)
     assert study.write_report("out", "report").exists()
+
+
+def test_a_dry_run_lists_the_runs_and_writes_nothing(capsys, monkeypatch):
+    monkeypatch.setattr(study.estimate, "_SAMPLE_SECONDS", 0)
+    runs = list(design().runs())
+    assert main(["study", "run", "design.toml", "--cpu", "--dry-run", "--out", "out"]) == 0
+    listing = capsys.readouterr().out
+    assert all(run.cell.name in listing for run in runs)
+    assert not Path("out").exists()
