@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -64,7 +65,7 @@ class Buffer {
   // Takes in what a borrower has written, unless that has been done for this run.
   void refresh(UInt64 run);
   // Changes whenever the contents do, and is unlike any other buffer's.
-  UInt64 version();
+  UInt64 version() const { return version_; }
   // Its fixed place where a backend computes.
   void* address(const std::shared_ptr<Backend>& backend);
   // Brings the contents there.
@@ -89,10 +90,13 @@ class Buffer {
   std::mutex mutex_;  // nets on several threads may share weights or data
   std::shared_ptr<Backend> gpu_;
   std::shared_ptr<void> host_, device_;
-  bool host_stale_ = false, device_stale_ = false, lent_ = false, device_lent_ = false;
+  bool host_stale_ = false, device_stale_ = false;
+  // Every pass reads these three of each buffer, which it can do without the mutex.
+  std::atomic<bool> lent_ = false, device_lent_ = false;
+  std::atomic<UInt64> version_;
   // While both sides are lent, tells whether the host's borrower wrote or only read.
   std::vector<std::byte> lent_contents_;
-  UInt64 version_, refreshed_in_ = 0;
+  UInt64 refreshed_in_ = 0;
   std::shared_ptr<BufferPtr> snapshot_;  // of this version; it points to null until it is copied
   BufferPtr spare_;                      // the latest copy, whose memory the next may take
 };

@@ -1,6 +1,5 @@
 #include "caffe/buffer.hpp"
 
-#include <atomic>
 #include <cstring>
 #include <utility>
 
@@ -107,8 +106,9 @@ bool Buffer::equals_snapshot() const {
 }
 
 void Buffer::refresh(UInt64 run) {
+  if (!lent_ && !device_lent_) return;
   const std::lock_guard lock(mutex_);
-  if ((!lent_ && !device_lent_) || std::exchange(refreshed_in_, run) == run) return;
+  if (std::exchange(refreshed_in_, run) == run) return;
   const bool held = host_.use_count() > 1;
   if (!equals_snapshot()) return assume_borrower_wrote();
   lent_ = held;
@@ -152,11 +152,6 @@ std::shared_ptr<void> Buffer::lend(const BackendPtr& backend) {
 bool Buffer::is_held() {
   const std::lock_guard lock(mutex_);
   return host_.use_count() > 1 || device_.use_count() > 1;
-}
-
-UInt64 Buffer::version() {
-  const std::lock_guard lock(mutex_);
-  return version_;
 }
 
 void* Buffer::address(const BackendPtr& backend) {

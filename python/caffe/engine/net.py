@@ -136,9 +136,9 @@ class Net:
         """Run layers `start` to `end`, and return views of the outputs and of `blobs`."""
         self._set(inputs, self.inputs, "data")
         self.advice.before_forward()
-        extra = list(blobs or ())
+        extra = list(blobs) if blobs else []
         first, last = self._index(start, 0), self._index(end, self.runner.last)
-        self.runner.forward(first, last, self._indices_of(extra))
+        self.runner.forward(first, last, self._indices_of(extra) if extra else ())
         names = (self.outputs if end is None else self.top_names[end]) + extra
         return {name: self.blobs[name].data for name in names}
 

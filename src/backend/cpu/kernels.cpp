@@ -32,9 +32,8 @@ CAFFE_INLINE void finish_strip(const float* row, Index plane, Index channel, Ind
   CAFFE_UNROLL
   for (int point = 0; point < kPoints; ++point)
     values[point] = load_sums<Element, L>(row + point * plane, channel);
-  Strip<L> results{};
-  sum_powers(values, count, [&](int k, Pack<L> sums) { results[k] = sums; });
-  flush_rounding(values, count, results);
+  Strip<L> results;
+  sum_outputs(values, count, results);
   for (Index k = 0; k < count; ++k) take(k, results[k]);
 }
 

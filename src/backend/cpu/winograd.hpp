@@ -95,24 +95,39 @@ CAFFE_INLINE void sum_powers(const Strip<L>& values, Index count, Take take) {
   }
 }
 
-// Where a result's inputs are all zero, only the rounding of its neighbours is left of it, and
-// would open a gate that has to stay shut. That hits all channels at once, so only whole quads
-// below the rounding become zero: a lone small value is real, and its sign matters.
+template <int Distance>
+constexpr int opposite_lane(int lane) {
+  return lane ^ Distance;
+}
+
+template <int L, int Distance = L / 2>
+CAFFE_INLINE bool any_negative(Pack<L> p) {
+  using Bits = typename Pack<L>::Bits;
+  const Bits either = Bits(p.lanes) | Bits(shuffle<opposite_lane<Distance>>(p, p).lanes);
+  if constexpr (Distance == 1)
+    return either[0] < 0;
+  else
+    return any_negative<L, Distance / 2>({typename Pack<L>::Floats(either)});
+}
+
+// The same for a convolution's outputs. Where one's inputs are all zero, only the rounding of its
+// neighbours is left of it, and would open a gate that has to stay shut. That hits all channels at
+// once, so only whole quads below the rounding become zero: a lone small value is real, and its
+// sign matters.
 template <int L>
-CAFFE_INLINE void flush_rounding(const Strip<L>& values, Index count, Strip<L>& results) {
+CAFFE_INLINE void sum_outputs(const Strip<L>& values, Index count, Strip<L>& results) {
   constexpr float kRelative = 0x1p-18f;
   const auto size = [&](int a, int b) { return magnitude(values[a]) + magnitude(values[b]); };
   const Pack<L> rounding =
       (size(0, 7) + size(1, 2) + size(5, 6) + size(3, 4) * float(1 << (count - 1))) * kRelative;
-  typename Pack<L>::Bits below{};
-  CAFFE_UNROLL
-  for (int k = 0; k < kPoints - 1; ++k) {
-    if (k < count) below |= typename Pack<L>::Bits((magnitude(results[k]) - rounding).lanes);
-  }
-  const auto pairs = std::bit_cast<Array<UInt64, L / 2>>(below);
-  UInt64 signs = 0;
-  for (const UInt64 pair : pairs.items) signs |= pair;
-  if ((signs & 0x8000'0000'8000'0000) == 0) return;
+  Pack<L> least = rounding;
+  sum_powers(values, count, [&](int k, Pack<L> sums) {
+    results[k] = sums;
+    const auto own = magnitude(sums).lanes;
+    least.lanes = own < least.lanes ? own : least.lanes;
+  });
+  if (!any_negative(least - rounding)) [[likely]]
+    return;
   for (Index k = 0; k < count; ++k) {
     const Pack<L> excess = dot(magnitude(results[k]) - rounding, Pack<L>::all(1));
     results[k] = where_negative(excess, results[k] * 0.f, results[k]);  // NaN stays NaN
