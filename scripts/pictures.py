@@ -41,7 +41,7 @@ class Subject:
         self.net = caffe.Net.from_description(
             description, description.state(caffe.TEST, None, None), 0
         )
-        self.net.copy_from(options.weights)
+        self.net.fill_from([options.weights])
         if not self.net.inputs or len(self.net.blobs[self.net.inputs[0]].shape) != 4:
             raise caffe.Error(f"{options.model} has no Input layer for images. Give the deploy net")
         self.image = self.net.blobs[self.net.inputs[0]]

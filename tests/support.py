@@ -56,6 +56,13 @@ def solver_from(net, settings):
     return caffe.get_solver(write("solver.prototxt", f'net: "net.prototxt"\n{settings}'))
 
 
+def give_statistics(net):
+    for node in net.graph.nodes:
+        if node.type == "BatchNorm":
+            for blob, value in zip(node.blobs, (0.1, 0.5, 1), strict=True):
+                blob.data[...] = value
+
+
 def assert_close(actual, expected, tolerance=1e-4, floor=1e-30):
     """Compares by error relative to the reference's norm."""
     assert np.shape(actual) == np.shape(expected)

@@ -55,7 +55,6 @@ struct LayerTraits {
 struct TypeTraits {
   bool keeps_positions = false;  // a pixel of the top stands where that of the first bottom does
   bool keeps_channel_order = false;  // it treats each channel, or each quaternion, on its own
-  bool moves_channels = false;       // it cuts, joins or mixes channels by their places
   bool shares_data = false;          // its tops are the first bottom's data under other names
 };
 

@@ -22,7 +22,8 @@ class Classifier(Net):
         raw_scale: float | None = None,
         channel_swap: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(model_file, TEST, weights=pretrained_file)
+        super().__init__(model_file, TEST)
+        self.fill_from([pretrained_file])
         name = self.inputs[0]
         self.transformer = transformer = io.Transformer({name: self.blobs[name].shape})
         transformer.set_transpose(name, (2, 0, 1))

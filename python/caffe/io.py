@@ -1,11 +1,13 @@
 """Images as pycaffe holds them, (height, width, channels) floats, and their way into a net."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from caffe._core import Error
 from caffe.data.images import decode
 from caffe.proto import caffe_pb2
 from caffe.proto.arrays import (
@@ -16,7 +18,7 @@ from caffe.proto.arrays import (
     blobprotovector_str_to_arraylist,
     datum_to_array,
 )
-from caffe.support.errors import at_place
+from caffe.support.errors import FileError
 from caffe.support.files import StrPath, read_bytes
 
 __all__ = [
@@ -37,11 +39,16 @@ __all__ = [
 Image = NDArray[np.float32]
 
 
-def load_image(filename: StrPath, color: bool = True) -> Image:
+def load_image(filename: StrPath | bytes | IO[bytes], color: bool = True) -> Image:
     """RGB, or one grey channel, from 0 to 1."""
-    content = read_bytes(filename)
-    with at_place(filename):
+    if isinstance(filename, str | bytes | os.PathLike):
+        content = read_bytes(place := os.fsdecode(filename))
+    else:
+        content, place = filename.read(), getattr(filename, "name", "the image")
+    try:
         image = decode(content, True)[::-1].transpose(1, 2, 0).astype(np.float32, order="C")
+    except Error as error:
+        raise FileError(f"{place}: {error}") from None
     image /= 255
     # The weights are scikit-image's, which pycaffe used.
     return image if color else image @ np.array([[0.2125], [0.7154], [0.0721]], np.float32)
@@ -99,6 +106,7 @@ class Transformer:
 
     def preprocess(self, in_: str, data: ArrayLike) -> Image:
         image, size = np.asarray(data, np.float32), self._shape(in_)[2:]
+        image = np.atleast_3d(image) if image.ndim == 2 and in_ in self.transpose else image
         if image.shape[:2] != size:
             image = resize_image(image, size)
         if in_ in self.transpose:
@@ -139,15 +147,15 @@ class Transformer:
     def set_mean(self, in_: str, mean: ArrayLike) -> None:
         """A value for each channel, or an image, which is resized to fit."""
         values, shape = np.asarray(mean), self._shape(in_)
-        values = (
-            values[:, None, None]
-            if values.ndim == 1
-            else values[None]
-            if values.ndim == 2
-            else values
-        )
+        if values.ndim == 4 and len(values) == 1:  # as a binaryproto has it
+            values = values[0]
+        values = values[:, None, None] if values.ndim == 1 else values
+        values = values[None] if values.ndim == 2 else values
         if values.ndim != 3 or len(values) != shape[1]:
-            raise ValueError(f"a mean of shape {np.shape(mean)} does not fit {shape}")
+            raise ValueError(
+                f"a mean of shape {np.shape(mean)} does not fit {in_}, which takes one of "
+                f"{shape[1:2]} or {shape[1:]}"
+            )
         if values.shape[1:] not in ((1, 1), shape[2:]):
             values = resize_image(values.transpose(1, 2, 0), shape[2:]).transpose(2, 0, 1)
         self.mean[in_] = values

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from caffe._core import Error
 from caffe.proto import Message, caffe_pb2
-from caffe.support.errors import suggestion
+from caffe.support.errors import at_place, suggestion
 
 _LAYER_FIELDS = caffe_pb2.LayerParameter.DESCRIPTOR.fields_by_name
 
@@ -30,12 +32,18 @@ _OWN_FIELD = {
 }
 
 
+class _SettingError(Error, TypeError, ValueError):
+    """Also what protobuf raises for a value of the wrong kind."""
+
+
 def _assign(message: Message, name: str, value: Any) -> None:
     fields = message.DESCRIPTOR.fields_by_name
     if name not in fields:
         raise Error(f'{message.DESCRIPTOR.name} has no field "{name}"{suggestion(name, fields)}')
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if fields[name].is_repeated:
-        for item in value if isinstance(value, list | tuple) else [value]:
+        for item in value if isinstance(value, list | tuple | range) else [value]:
             if isinstance(item, dict):
                 _assign_all(getattr(message, name).add(), item)
             else:
@@ -46,9 +54,18 @@ def _assign(message: Message, name: str, value: Any) -> None:
         setattr(message, name, value)
 
 
+def _assign_field(message: Message, name: str, value: Any) -> None:
+    try:
+        _assign(message, name, value)
+    except Error:
+        raise
+    except (TypeError, ValueError, AttributeError) as error:
+        raise _SettingError(f"{name} cannot be {value!r}: {error}") from None
+
+
 def _assign_all(message: Message, values: dict[str, Any]) -> None:
     for name, value in values.items():
-        _assign(message, name, value)
+        _assign_field(message, name, value)
 
 
 class Top:
@@ -80,7 +97,7 @@ class Function:
             is_own = own is not None and (
                 name in own.DESCRIPTOR.fields_by_name or name not in _LAYER_FIELDS
             )
-            _assign(own if is_own else layer, name, value)
+            _assign_field(own if is_own else layer, name, value)
         return layer
 
 
@@ -109,12 +126,18 @@ def _build(outputs: list[Top | Function], names: dict[Top | Function, str]) -> M
 
     blobs: dict[Top, str] = {}
     for function in _in_running_order([x.fn if isinstance(x, Top) else x for x in outputs]):
-        layer = function.settings()
-        layer.bottom.extend(blobs[top] for top in function.inputs)
         own_names = [name_of(x, function.type_name) for x in function.tops or [function]]
+        with at_place(f'layer "{function.params.get("name", own_names[0])}"'):
+            layer = function.settings()
         layer.name = layer.name or own_names[0]
-        layer.top.extend((layer.bottom if function.in_place else own_names)[: function.ntop])
-        blobs.update(zip(function.tops, layer.top, strict=True))
+        # As in Caffe, names given as settings come after the others, unless there is one for each.
+        layer.bottom[:] = [*(blobs[top] for top in function.inputs), *layer.bottom]
+        if not len(layer.top) == function.ntop > 1:
+            layer.top[:] = [
+                *(layer.bottom if function.in_place else own_names)[: function.ntop],
+                *layer.top,
+            ]
+        blobs.update(zip(function.tops, layer.top, strict=False))
         net.layer.append(layer)
     return net
 

@@ -24,7 +24,7 @@ void Net::backward(int first, int last, bool learns) {
   runtime_.backward(first, last, learns);
 }
 
-std::vector<float> Net::evaluate(Index passes) {
+std::vector<float> Net::sum_outputs(Index passes, bool continues) {
   reshape();
   Index count = 0;
   for (const int output : outputs_) count += blobs_[output]->count();
@@ -39,11 +39,9 @@ std::vector<float> Net::evaluate(Index passes) {
     }
   };
   const BufferPtr sums = output_sums_->at_least(4 * count);
-  std::fill_n(sums->write(), count, 0.f);
+  if (!continues) std::fill_n(sums->write(), count, 0.f);
   runtime_.run({.name = "evaluate", .record = record, .forward = true, .is_whole = true}, passes);
-  std::vector<float> means(sums->read(), sums->read() + count);
-  for (float& mean : means) mean /= float(passes);
-  return means;
+  return {sums->read(), sums->read() + count};
 }
 
 void Net::clear_gradients() {

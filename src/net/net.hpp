@@ -58,8 +58,8 @@ class Net {
   void forward(int first, int last);
   void backward(int first, int last, bool learns);
 
-  // Runs forward passes, and returns the mean of each element of each output.
-  std::vector<float> evaluate(Index passes);
+  // Runs forward passes, and returns the sum of each element of each output.
+  std::vector<float> sum_outputs(Index passes, bool continues);
 
   void clear_gradients();
   // Takes back so many passes of each layer's place in its data and its random numbers.

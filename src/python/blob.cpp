@@ -34,6 +34,26 @@ nb::ndarray<Framework, float> view(const BlobHandle& handle) {
           handle.backend->ordinal() * on_gpu};
 }
 
+// Unlike a view, it costs later passes nothing, and shows the values only until the next one.
+nb::ndarray<nb::numpy, const float> read(const BlobHandle& handle, bool diff) {
+  auto* const buffer = new BufferPtr;
+  const nb::capsule owner(buffer, [](void* p) noexcept { delete static_cast<BufferPtr*>(p); });
+  std::vector<size_t> shape;
+  const float* values = nullptr;
+  with_blob(handle, [&] {
+    if (handle.index >= 0) handle.net->expose(handle.index, diff ? Side::kDiff : Side::kData);
+    *buffer = diff ? handle.blob->diff() : handle.blob->data();
+    values = (*buffer)->read();
+    shape.assign(handle.blob->shape().begin(), handle.blob->shape().end());
+  });
+  return {values, shape.size(), shape.data(), owner};
+}
+
+template <Side side>
+void assign(nb::handle blob, nb::handle values) {
+  blob.attr(side == Side::kData ? "data" : "diff")[nb::ellipsis()] = values;
+}
+
 template <int Axis>
 Index old_size(const BlobHandle& handle) {
   require(handle.blob->shape().axes() <= 4, "num, channels, height and width need at most 4 axes");
@@ -67,8 +87,9 @@ std::vector<BlobHandle> handles(const Blobs& blobs, const BlobHandle& like) {
 void bind_blob(nb::module_& m) {
   constexpr auto kShared = nb::rv_policy::reference;
   nb::class_<BlobHandle>(m, "Blob", "An array of float32 and its gradient.")
-      .def_prop_ro("data", view<nb::numpy, Side::kData>, kShared)
-      .def_prop_ro("diff", view<nb::numpy, Side::kDiff>, kShared)
+      .def_prop_rw("data", view<nb::numpy, Side::kData>, assign<Side::kData>, kShared)
+      .def_prop_rw("diff", view<nb::numpy, Side::kDiff>, assign<Side::kDiff>, kShared)
+      .def("read", read, "diff"_a = false, kShared)
       .def_prop_ro("device_data", view<nb::array_api, Side::kData>, kShared,
                    nb::sig("def device_data(self) -> typing.Any"))
       .def_prop_ro("device_diff", view<nb::array_api, Side::kDiff>, kShared,

@@ -93,11 +93,12 @@ void bind_descriptions(nb::module_& m) {
       .def_rw("passes_at_once", &LayerSpec::passes_at_once)
       .def_prop_ro("has_varying_records",
                    [](const LayerSpec& spec) { return spec.records && spec.records->shape_of; })
+      .def_prop_ro("record_count",
+                   [](const LayerSpec& spec) { return spec.records ? spec.records->count : 0; })
       .def("set_host", set_host, "backend"_a, "setup"_a, "reshape"_a);
   nb::class_<TypeTraits>(m, "TypeTraits")
       .def_ro("keeps_positions", &TypeTraits::keeps_positions)
       .def_ro("keeps_channel_order", &TypeTraits::keeps_channel_order)
-      .def_ro("moves_channels", &TypeTraits::moves_channels)
       .def_ro("shares_data", &TypeTraits::shares_data);
   m.def("layer_types", layer_types);
   m.def("traits_of_type", traits_of_type);

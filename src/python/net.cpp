@@ -130,8 +130,10 @@ void bind_net(nb::module_& m) {
            })
       .def("forward", forward)
       .def("backward", backward)
-      .def("evaluate",
-           [](Net& net, Index passes) { return locked(net, [&] { return net.evaluate(passes); }); })
+      .def("sum_outputs",
+           [](Net& net, Index passes, bool continues) {
+             return locked(net, [&] { return net.sum_outputs(passes, continues); });
+           })
       .def("clear_gradients", [](Net& net) { locked(net, [&] { net.clear_gradients(); }); })
       .def("share_weights",
            [](Net& net, int layer, int index, const BlobHandle& owner) {

@@ -99,7 +99,8 @@ def test_convolution_in_place_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("", "no layer matches"), ("\n\x7fcut", "damaged")]
+    ("content", "message"),
+    [("", "is empty"), ("\n\x01a", "no layer matches"), ("\n\x7fcut", "damaged")],
 )
 def test_useless_weights_are_refused(content, message):
     with pytest.raises(caffe.Error, match=f"w.caffemodel.*{message}"):

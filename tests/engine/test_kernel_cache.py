@@ -11,7 +11,7 @@ import reference
 from caffe import _core
 from caffe.engine import device, kernel_cache
 from cards import CARDS
-from support import ROOT, assert_close, run_python, single_layer
+from support import ROOT, assert_close, run_python, single_layer, write
 
 nvrtc = pytest.importorskip("caffe.engine.nvrtc")
 
@@ -83,3 +83,15 @@ def test_two_processes_share_a_cache_and_rebuild_a_damaged_plugin(tmp_path):
     (library,) = tmp_path.glob("cache/*/*.so")
     library.write_bytes(library.read_bytes()[:5000])
     assert load(0) == "Softsign\n"
+
+
+def test_a_plugin_follows_its_headers_also_without_a_cache():
+    Path("layers").mkdir()
+    source = (ROOT / "examples/softsign.cpp").read_text()
+    write("layers/own.cpp", '#include "../scale.hpp"\n' + source)
+    write("scale.hpp", "")
+    code, cache = "import caffe; print(caffe.load_plugin('layers/own.cpp'))", "kernels"
+    assert "Softsign" in run_python("-c", code, CAFFE_KERNEL_DIR=cache).stdout
+    write("scale.hpp", "#error edited")
+    for folder in (cache, "scale.hpp/kernels"):
+        assert "#error edited" in run_python("-c", code, CAFFE_KERNEL_DIR=folder).stderr

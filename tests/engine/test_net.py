@@ -121,8 +121,9 @@ def test_blob_attributes():
     blob = single_layer("ReLU", (2, 3)).blobs["x"]
     assert (blob.shape, blob.count, blob.data.dtype) == ((2, 3), 6, np.float32)
     assert (blob.num, blob.channels, blob.height, blob.width) == (2, 3, 1, 1)
-    with pytest.raises(AttributeError):
-        blob.data = 0
+    view, blob.data, blob.diff = blob.data, [1, 2, 3], 4
+    blob.data += 1
+    assert view.tolist() == [[2, 3, 4]] * 2 and (blob.diff == 4).all()
 
 
 def test_forward_all_pads_the_last_batch(device, rng):

@@ -65,7 +65,7 @@ def test_test_nets_start_with_the_training_weights():
 
 
 @pytest.mark.parametrize("kind", ["BatchNorm", "QuaternionBatchNorm"])
-def test_empty_statistics_get_one_warning(kind, capsys):
+def test_empty_statistics_get_one_warning_and_stop_training(kind, capsys):
     spec = inputs(x=(2, 4))
     spec.norm = getattr(L, kind)(spec.x)
     solver_from(spec, 'base_lr: 1 lr_policy: "fixed" test_iter: 1 test_interval: 9').step(1)
@@ -73,8 +73,12 @@ def test_empty_statistics_get_one_warning(kind, capsys):
     net = net_from(spec, caffe.TEST)
     net.forward(), net.forward()
     spec.norm = getattr(L, kind)(spec.x, use_global_stats=True)
-    solver_from(spec, 'base_lr: 1 lr_policy: "fixed"').step(1)
-    assert capsys.readouterr().err.count("but have none, so their outputs mean nothing: norm") == 2
+    assert capsys.readouterr().err.count("but have none, so their outputs mean nothing: norm") == 1
+    solver = solver_from(spec, 'base_lr: 1 lr_policy: "fixed"')
+    with pytest.raises(caffe.Error, match='layer "norm": it normalises by stored statistics'):
+        solver.step(1)
+    solver.net.params["norm"][-1].data[...] = 1
+    solver.step(1)
 
 
 def test_a_missing_filler_gets_a_warning_unless_weights_are_loaded(capsys):

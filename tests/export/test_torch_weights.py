@@ -133,3 +133,33 @@ def test_each_family_equals_its_peer(name, peer, device):
             expected,
             1e-4 if phase == caffe.TEST else 1e-3,
         )
+
+
+@pytest.mark.parametrize(("modules", "order", "is_clear"), [
+    (("body.2", "body.6", "body.10"), sorted, True),
+    (("body.2", "body.6", "body.10"), reversed, True),
+    (("stem", "middle", "head"), list, True),
+    (("stem", "middle", "head"), sorted, False),
+    (("dense3", "dense1", "dense2"), list, False),
+])  # fmt: skip
+def test_the_order_of_keys_is_used_only_where_it_is_clear(modules, order, is_clear):
+    spec = inputs(x=(1, 2))
+    spec.c = L.InnerProduct(L.InnerProduct(L.InnerProduct(spec.x, num_output=2), num_output=2), num_output=2)  # fmt: skip
+    net, state = net_from(spec), {}
+    for index, module in enumerate(modules):
+        state |= {f"{module}.weight": np.full((2, 2), index), f"{module}.bias": np.zeros(2)}
+    state = {key: state[key] for key in order(state)}
+    if not is_clear:
+        with pytest.raises(caffe.Error, match="Give names"):
+            caffe.load_torch_weights(net, state)
+    names = {} if is_clear else dict(zip(modules, net.params, strict=True))
+    caffe.load_torch_weights(net, state, names)
+    assert [blobs[0].data[0, 0] for blobs in net.params.values()] == [0, 1, 2]
+
+
+def test_a_layer_that_may_move_quaternion_channels_is_refused():
+    spec = inputs(x=(1, 4))
+    hidden = L.Python(L.QFC(spec.x, num_output=2), module="python_layers", layer="Squash")
+    spec.fc = L.InnerProduct(hidden, num_output=1)
+    with pytest.raises(caffe.Error, match="channels around Python"):
+        caffe.load_torch_weights(net_from(spec), {})

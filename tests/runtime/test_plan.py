@@ -5,7 +5,7 @@ import pytest
 
 import caffe
 from caffe import layers as L
-from support import GAUSSIAN, assert_close, inputs, net_from, solver_from
+from support import GAUSSIAN, assert_close, give_statistics, inputs, net_from, solver_from
 
 
 def random_net(rng):
@@ -164,6 +164,8 @@ def test_training(seed, device, monkeypatch):
     spec = random_net(rng)
     settings = f'base_lr: 0.002 momentum: 0.9 lr_policy: "fixed" clip_gradients: 10 iter_size: {1 + seed % 3 // 2}'
     solvers = both(monkeypatch, lambda: solver_from(spec, settings))
+    for solver in solvers:
+        give_statistics(solver.net)
     for _ in range(2):
         for solver in solvers:
             solver.step(3)

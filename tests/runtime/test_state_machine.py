@@ -18,8 +18,9 @@ from hypothesis.stateful import (
 import caffe
 from caffe import _core
 from caffe import layers as L
+from caffe.engine.scoring import Tally
 from caffe.support.logs import log
-from support import GAUSSIAN, solver_from
+from support import GAUSSIAN, give_statistics, solver_from
 
 PRODUCT = {"kernel_size": 3, "pad": 1, "bias_filler": {"type": "gaussian", "std": 0.1}}
 PYTHON = {"module": "python_layers", "layer": "Squash"}
@@ -127,6 +128,7 @@ class Twins(RuleBasedStateMachine):
             text = f'base_lr: 0.02 lr_policy: "fixed" clip_gradients: 2 iter_size: {iter_size}'
             self.solvers.append(solver_from(str(param), text))
             self.others.append(caffe.Net("net.prototxt", caffe.TRAIN))
+            give_statistics(self.solvers[-1].net)
         self.nets = [solver.net for solver in self.solvers]
         self.held, self.met_a_kink = [], False
         for literal in (self.solvers[1].net, self.others[1]):
@@ -261,7 +263,7 @@ class Twins(RuleBasedStateMachine):
 
     @rule()
     def evaluate(self):
-        ours, theirs = self.both(lambda net: net.runner.mean_outputs(2))
+        ours, theirs = self.both(lambda net: Tally().add_passes(net.runner, 2).means())
         self.assert_same(ours["loss"], theirs["loss"], "loss")
 
     @rule()

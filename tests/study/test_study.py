@@ -288,3 +288,67 @@ def test_a_dry_run_lists_the_runs_and_writes_nothing(capsys, monkeypatch):
     listing = capsys.readouterr().out
     assert all(run.cell.name in listing for run in runs)
     assert not Path("out").exists()
+
+
+def test_a_mean_file_is_found_beside_the_design_and_cannot_change(monkeypatch):
+    def mean(value):
+        blob = caffe.io.array_to_blobproto(np.full((4, 2, 2), value))
+        (home / "mean").write_bytes(blob.SerializeToString())
+        return study.load_design(home / "design.toml", epochs=1)
+
+    home, read_only = Path.cwd(), Path(write("home", "")).absolute()
+    design()
+    write("net.prototxt", NET.replace("data_param", 'transform_param { mean_file: "mean" } data_param'))  # fmt: skip
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    monkeypatch.setenv("CAFFE_KERNEL_DIR", str(read_only / "kernels"))
+    assert len(study.run(mean(0), "out", CPU)) == 8
+    with pytest.raises(caffe.Error, match="other files"):
+        study.run(mean(1), "out", CPU)
+
+
+FRAGILE = """import caffe, os
+class Fragile(caffe.Layer):
+    def forward(self, bottom, top):
+        if bottom[0].shape[1] == 8 and not os.path.exists("mended"): %s
+"""
+
+
+def fragile_design(fault):
+    write("fragile.py", FRAGILE % fault)
+    layer = 'layer { name: "p" type: "Python" bottom: "act" python_param { module: "fragile" layer: "Fragile" } }'
+    net = NET.replace("${activation}", "TanH") + layer
+    return design(factors="[factors]\nunits = [2, 3, 4]", net=net, replicates=1, epochs=1)
+
+
+def test_a_run_that_fails_is_recorded_and_tried_again_later():
+    with pytest.raises(caffe.Error, match=r"1 of 3 runs failed.*ZeroDivision"):
+        study.run(fragile := fragile_design("1 / 0"), "out", CPU)
+    assert (len(read("out/runs.csv")), len(read("out/failed.csv"))) == (2, 1)
+    write("mended", "")
+    assert len(study.run(fragile, "out", CPU)) == 3 and not Path("out/failed.csv").exists()
+
+
+def test_a_run_that_kills_its_worker_costs_no_other():
+    distributed = pytest.importorskip("distributed")
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}  # fmt: skip
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=2, **local) as cluster,
+        pytest.raises(caffe.Error, match=r"1 of 3 runs failed.* 2_.*its worker died"),
+    ):
+        resources = study.Resources("none", scheduler=cluster.scheduler_address)
+        study.run(fragile_design("os._exit(1)"), "out", resources)
+    assert [row["units"] for row in read("out/runs.csv")] == ["3", "4"]
+
+
+def test_any_factor_name_is_reported_or_refused_before_training():
+    def named(*names):
+        net = NET.replace("activation", names[0]).replace("units", names[1])
+        return design(factors=FACTORS.replace("activation", names[0]).replace("units", names[1]), net=net, epochs=1)  # fmt: skip
+
+    for index, names in enumerate([("mean", "count"), ("y", "index"), ("name", "size")]):
+        study.run(named(*names), out := f"out{index}", CPU)
+        assert study.write_report(out, f"{out}/report").exists()
+    for names in (("_epoch", "b"), ("a", "A"), ("seed", "b"), ("classes", "b")):
+        with pytest.raises(caffe.Error, match="factor"):
+            named(*names)

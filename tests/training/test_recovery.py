@@ -233,3 +233,66 @@ def test_a_run_that_meets_a_bad_file_goes_on_once_it_is_mended(monkeypatch, rng)
     assert resumed.resume().name == "run_iter_64.solverstate"
     resumed.solve()
     np.testing.assert_array_equal(cases.weights_of(resumed.net), cases.weights_of(whole.net))
+
+
+class Acting(caffe.Monitor):
+    """Acts once, in the test or after the training that reaches iteration 25."""
+
+    def __init__(self, action, moment):
+        self.waits, self.action = int(moment == "testing"), action  # for one batch
+        setattr(self, moment, self.act)
+
+    def act(self, solver, *_):
+        self.waits -= solver.iter == 25
+        if self.waits == -1 and solver.iter == 25:
+            self.action(solver)
+
+
+@pytest.mark.parametrize("action", ["stop", "snapshot"])
+def test_a_test_can_be_interrupted_and_is_then_run_whole(action, monkeypatch):
+    monkeypatch.setattr("caffe.engine.scoring.SLICE_SECONDS", 0)
+    (whole := caffe.get_solver(project("whole"))).solve()
+    solver = caffe.get_solver(project("run"))
+    solver.monitors.append(Acting(getattr(caffe.Solver, action), "testing"))
+    solver.solve()
+    assert solver.iter == (25 if action == "stop" else 30)
+    (resumed := caffe.get_solver(project("run"))).solve("run/snapshots/model_iter_25.solverstate")
+    assert resumed.test() == whole.test()
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, ZeroDivisionError, MemoryError])
+def test_whatever_ends_training_the_snapshot_comes_first(fault, expected):
+    def fail(_):
+        raise fault
+
+    (solver := caffe.get_solver(project("run"))).monitors.append(Acting(fail, "trained"))
+    with pytest.raises(fault):
+        solver.solve()
+    assert (
+        train("run/solver.prototxt", "--snapshot", "run/snapshots/model_iter_25.solverstate") == 0
+    )
+    assert weights("run") == expected
+
+
+def test_a_log_that_cannot_be_written_costs_nothing(expected):
+    command = [sys.executable, "-m", "caffe", "train", "--cpu", "--solver", project("run")]
+    with Path("/dev/full").open("w") as full:
+        subprocess.run(command, stderr=full)
+    assert weights("run") == expected
+
+
+def test_a_second_process_on_one_prefix_is_refused():
+    (solver := caffe.get_solver(project("run"))).step(1)
+    command = [sys.executable, "-m", "caffe", "train", "--cpu", "--solver", "run/solver.prototxt"]
+    assert "another process is training" in subprocess.run(command, capture_output=True, text=True).stderr  # fmt: skip
+    solver.solve()
+    assert subprocess.run(command, capture_output=True).returncode == 0
+    assert not list(Path("run/snapshots").glob(".*"))
+
+
+def test_a_snapshot_that_fails_its_checksum_is_not_resumed():
+    (solver := caffe.get_solver(project("run"))).step(10)
+    solver.net.params["fc2"][0].data[...] = 0
+    solver.net.save("run/snapshots/model_iter_10.caffemodel")
+    with pytest.raises(caffe.Error, match="not the ones that were saved"):
+        solver.restore("run/snapshots/model_iter_10.solverstate")

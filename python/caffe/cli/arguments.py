@@ -25,7 +25,10 @@ _CAFFE_FLAGS: dict[str, dict[str, Any]] = {
     "weights": {"metavar": "FILES", "help": "caffemodels to load, separated by commas"},
     "snapshot": {"metavar": "FILE", "help": "a solverstate to resume from"},
     "gpu": {"metavar": "ID", "help": "the GPU to use"},
-    "iterations": {"type": int, "default": 50, "help": "how many batches to run (default: 50)"},
+    "iterations": {
+        "type": int,
+        "help": "how many batches (default: all the data in a test, or 50)",
+    },
     "phase": {"choices": ("TRAIN", "TEST"), "type": str.upper, "help": "the net's phase"},
     "level": {"type": int, "help": "the net's level"},
     "stage": {"default": "", "metavar": "STAGES", "help": "the net's stages, separated by commas"},

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import random
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def _image_entries(options: argparse.Namespace) -> Entries:
         sizes.add((datum.channels, datum.height, datum.width))
         if options.check_size and len(sizes) > 1:
             raise Error(f"{name} differs in size from the images before it")
-        yield f"{index:08}_{name}".encode(), datum.SerializeToString()
+        yield os.fsencode(f"{index:08}_{name}"), datum.SerializeToString()
         if (written := written + 1) % 1000 == 0:
             log.info("Processed %d files.", written)
     if not written:
@@ -112,6 +113,7 @@ def extract_features(options: argparse.Namespace) -> None:
     for name in names:
         if name not in net.blobs:
             raise Error(f'the net has no blob "{name}"{suggestion(name, net.blobs)}')
+    net.advice.require_complete([options.weights], [net.graph.blob_names.index(n) for n in names])
     counts = [0] * len(names)
     with contextlib.ExitStack() as stack:
         puts = [stack.enter_context(creating_database(path, options.backend)) for path in paths]

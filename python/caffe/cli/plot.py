@@ -7,11 +7,14 @@ from collections import defaultdict
 from pathlib import Path
 
 from caffe._core import Error
-from caffe.support.files import read_lines, write_new
+from caffe.support.files import read_bytes, read_lines, write_new
 from caffe.support.tables import to_csv
 
 # The points of each curve, by net and name.
 Curves = dict[tuple[str, str], dict[int, float]]
+
+_COLUMNS = ["log", "net", "name", "iteration", "value"]
+_MARK = "caffe plot"
 
 _NUMBER = r"([-+]?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf))"
 _ITERATION = re.compile(r"\] Iteration (\d+)(?:, Testing net \(#(\d+)\))?")
@@ -45,7 +48,7 @@ def _table(logs: dict[Path, Curves]) -> bytes:
         for key, points in curves.items()
         for point in points.items()
     )
-    return to_csv(["log", "net", "name", "iteration", "value"], rows)
+    return to_csv(_COLUMNS, rows)
 
 
 def _picture(logs: dict[Path, Curves], extension: str) -> bytes:
@@ -73,7 +76,12 @@ def _picture(logs: dict[Path, Curves], extension: str) -> bytes:
             label.set_parse_math(False)
         axes.grid(alpha=0.3)
     try:
-        figure.savefig(content := io.BytesIO(), format=extension, dpi=150)
+        figure.savefig(
+            content := io.BytesIO(),
+            format=extension,
+            dpi=150,
+            metadata={"Software": _MARK} if extension == "png" else None,
+        )
     except ValueError as error:
         raise Error(str(error)) from None
     return content.getvalue()
@@ -84,8 +92,14 @@ def plot(options: argparse.Namespace) -> None:
     logs = {path: read_curves(path) for path in options.logs}
     picture = options.out or Path(f"{options.logs[0]}.png")
     table = options.csv or picture.with_suffix(".csv")
-    for path, content in ((picture, _picture(logs, picture.suffix[1:])), (table, _table(logs))):
+    for path, flag, mark in (
+        (picture, "out", _MARK.encode()),
+        (table, "csv", to_csv(_COLUMNS, [])),
+    ):
         if path.resolve() in {log.resolve() for log in logs}:
             raise Error(f"{path} is one of the logs")
+        if not getattr(options, flag) and path.exists() and mark not in read_bytes(path, 1000):
+            raise Error(f"{path} exists, and is not an earlier plot's. Name a file with --{flag}")
+    for path, content in ((picture, _picture(logs, picture.suffix[1:])), (table, _table(logs))):
         write_new(path, content, overwrite=True)
         print(f"Wrote {path}")

@@ -7,12 +7,12 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import IO, Self, cast
 
 from rich import progress
 from rich.console import Console
 
-from caffe.support.logs import log
+from caffe.support.logs import LogStream, log
 from caffe.training.solver import Monitor, Scores, Solver
 
 _STATUS = "loss {loss}  accuracy {accuracy}  {speed} images/s"
@@ -23,9 +23,16 @@ def new_bar(*columns: str | progress.ProgressColumn, disable: bool = False) -> p
     return progress.Progress(
         progress.BarColumn(bar_width=None),
         *columns,
-        console=Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True),
+        console=Console(
+            file=cast(IO[str], LogStream()),
+            markup=False,
+            highlight=False,
+            emoji=False,
+            soft_wrap=True,
+        ),
         auto_refresh=False,  # a drawing thread would take a core from training
         transient=True,
+        redirect_stderr=False,  # the console writes to it
         disable=disable,
     )
 

@@ -2,7 +2,6 @@
 
 import argparse
 import shlex
-import sys
 import time
 from datetime import timedelta
 
@@ -11,6 +10,7 @@ from caffe._core import Error
 from caffe.cli.flags import listed
 from caffe.cli.progress import new_bar
 from caffe.study.folder import Row, StudyFolder
+from caffe.support.logs import LogStream
 
 
 def _duration(seconds: float) -> str:
@@ -21,7 +21,7 @@ class _Progress:
     """A line for each run, under a bar if there is a terminal."""
 
     def __init__(self) -> None:
-        self.bar = new_bar("{task.description}", disable=not sys.stderr.isatty())
+        self.bar = new_bar("{task.description}", disable=not LogStream().isatty())
         self._task = self.bar.add_task("checking the nets", total=None)
 
     def __call__(self, row: Row | None, done: int, total: int) -> None:
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> None:
         with (progress := _Progress()).bar:
             study.run(design, options.out, resources, progress)
     except KeyboardInterrupt:
-        print("Stopped. The same command carries on from here.", file=sys.stderr)
+        LogStream().write("Stopped. The same command carries on from here.\n")
         raise
     print(f"The results are in {options.out / 'runs.csv'}. For the report:")
     print(f"  caffe study report {shlex.quote(str(options.out))}")

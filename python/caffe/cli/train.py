@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import signal
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,17 +10,20 @@ from caffe._core import Error
 from caffe.cli.devices import choose_device
 from caffe.cli.flags import listed, required
 from caffe.proto import caffe_pb2
-from caffe.support.logs import log
+from caffe.support.logs import LogStream, log
 from caffe.training.settings import SolverSettings
 from caffe.training.solver import Monitor, Solver
 
 
 class _SnapshotRequests(Monitor):
-    """Takes a requested snapshot between iterations, not inside the signal handler."""
+    """Takes a requested snapshot between passes, not inside the signal handler."""
 
     pending = False
 
     def trained(self, solver: Solver, losses: Sequence[float]) -> None:
+        self.testing(solver)
+
+    def testing(self, solver: Solver) -> None:
         if self.pending:
             self.pending = False
             solver.snapshot()
@@ -68,7 +70,7 @@ def train(options: argparse.Namespace) -> None:
     settings = _settings(options)
     with contextlib.ExitStack() as stack:
         display = None
-        if sys.stderr.isatty():
+        if LogStream().isatty():
             from caffe.cli.progress import ProgressDisplay
 
             display = stack.enter_context(ProgressDisplay(Path(options.solver)))

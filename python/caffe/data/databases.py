@@ -1,17 +1,16 @@
 """LMDB and LevelDB databases, read by position in key order."""
 
-import subprocess
-import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from caffe._core import Error
+from caffe.data.lmdb_file import LmdbFile
 
 Entries = Iterable[tuple[bytes, bytes]]
 Put = Callable[[Entries], None]
@@ -32,64 +31,37 @@ def _open_leveldb(path: Path, create: bool = False) -> Any:
     return _plyvel().DB(str(path), create_if_missing=create, compression=None)
 
 
-class Database:
-    keys: list[bytes]
+class Database(Protocol):
+    count: int
 
+    def key(self, index: int) -> bytes: ...
+    def values(self, indices: Sequence[int]) -> list[bytes]: ...
+
+
+class _LevelDb:
     def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def values(self, indices: Iterable[int]) -> list[bytes]:
-        raise NotImplementedError
-
-    def describe(self, index: int) -> str:
-        return f'{self.path}, record "{self.keys[index].decode(errors="replace")}"'
-
-
-class _Lmdb(Database):
-    def __init__(self, path: Path) -> None:
-        import lmdb
-
-        super().__init__(path)
-        try:
-            self._environment = environment = lmdb.open(str(path), readonly=True, lock=False)
-            # Reading past the end of a mapped file would kill the process.
-            needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
-            if (path / "data.mdb").stat().st_size < needed:
-                raise Error(f"the LMDB {path} is cut short")
-            check = [
-                sys.executable,
-                "-P",
-                str(Path(__file__).with_name("lmdb_check.py")),
-                str(path),
-            ]
-            if subprocess.run([*check, *sys.path], capture_output=True).returncode:
-                raise Error(f"the LMDB {path} is damaged")
-            with environment.begin() as transaction:
-                self.keys = list(transaction.cursor().iternext(values=False))
-        except lmdb.Error as error:
-            raise Error(f"cannot read the LMDB {path}: {error}") from None
-
-    def values(self, indices: Iterable[int]) -> list[bytes]:
-        with self._environment.begin() as transaction:
-            return [transaction.get(self.keys[index], b"") for index in indices]
-
-
-class _LevelDb(Database):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
         try:
             self._database = _open_leveldb(path)
-            self.keys = list(self._database.iterator(include_value=False))
+            self._keys: list[bytes] = list(self._database.iterator(include_value=False))
         except _plyvel().Error as error:
             raise Error(f"cannot read the LevelDB {path}: {error}") from None
+        self.count = len(self._keys)
 
-    def values(self, indices: Iterable[int]) -> list[bytes]:
-        return [self._database.get(self.keys[index]) for index in indices]
+    def key(self, index: int) -> bytes:
+        return self._keys[index]
+
+    def values(self, indices: Sequence[int]) -> list[bytes]:
+        return [self._database.get(self._keys[index]) for index in indices]
 
 
-# A process may have each database open only once.
-_open: "weakref.WeakValueDictionary[Path, Database]" = weakref.WeakValueDictionary()
+# A process may have each LevelDB open only once.
+_open: "weakref.WeakValueDictionary[Path, _LevelDb]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
+
+
+def _shared_leveldb(path: Path) -> _LevelDb:
+    with _opening:
+        return _open.get(path.resolve()) or _open.setdefault(path.resolve(), _LevelDb(path))
 
 
 def open_database(source: str) -> Database:
@@ -100,10 +72,8 @@ def open_database(source: str) -> Database:
     is_lmdb = (path / "data.mdb").is_file()
     if not is_lmdb and not (path / "CURRENT").is_file():
         raise Error(f"source {path} is neither an LMDB nor a LevelDB folder")
-    with _opening:
-        database = _open.get(path.resolve()) or (_Lmdb if is_lmdb else _LevelDb)(path)
-        _open[path.resolve()] = database
-    if not database.keys:
+    database = LmdbFile(path) if is_lmdb else _shared_leveldb(path)
+    if not database.count:
         raise Error(f"{path} has no records")
     return database
 

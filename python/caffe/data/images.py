@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe._core import Error
+from caffe.support.file_kinds import not_a
 from caffe.support.files import read_lines
 
 MOST_RESIZED_PIXELS = 1 << 26
@@ -17,17 +18,51 @@ def _check_size(height: int, width: int) -> None:
         raise Error(f"resizing to {height} x {width} is over the limit of 2^26 pixels")
 
 
+def _read(content: bytes, flags: int) -> NDArray[Any]:
+    import cv2
+
+    try:
+        image = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+    except cv2.error:  # it is empty, or claims an absurd size
+        image = None
+    if image is None:
+        raise Error(f"it {not_a('an image', content) or 'is damaged, or not an image'}")
+    return image
+
+
+def _at_full_depth(stored: NDArray[Any], colour: bool | None) -> NDArray[np.float32]:
+    """From 0 to 255, and over white where it is transparent."""
+    import cv2
+
+    full = np.iinfo(stored.dtype).max if stored.dtype.kind in "iu" else 1
+    image = np.atleast_3d(stored).astype(np.float32) / np.float32(full / 255)
+    if image.shape[2] in (2, 4):
+        image, opacity = image[..., :-1], image[..., -1:] / 255
+        image = image * opacity + 255 * (1 - opacity)
+    if colour is not None and image.shape[2] != (3 if colour else 1):
+        return np.asarray(cv2.cvtColor(image, cv2.COLOR_GRAY2BGR if colour else cv2.COLOR_BGR2GRAY))
+    return image
+
+
 def decode(content: bytes, colour: bool | None, size: tuple[int, int] = (0, 0)) -> NDArray[Any]:
-    """(channels, height, width) bytes in BGR order. Without `colour`, grey images stay grey."""
+    """(channels, height, width) in BGR order. Without `colour`, the channels are the file's.
+
+    The values are bytes, or for a file with more than 8 bits floats over the same range.
+    """
     import cv2
 
     flags = {True: cv2.IMREAD_COLOR, False: cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}
-    try:
-        image = cv2.imdecode(np.frombuffer(content, np.uint8), flags[colour])
-    except cv2.error:  # it is empty, or claims an absurd size
-        image = None
-    if image is None or image.dtype != np.uint8:
-        raise Error("it is damaged, or not an 8-bit image")
+    is_jpeg = content.startswith(b"\xff\xd8")  # which has neither depth nor transparency
+    image = _read(content, flags[colour if is_jpeg else None])
+    channels = np.atleast_3d(image).shape[2]
+    if image.dtype != np.uint8:
+        keeps_alpha = colour is None and channels == 4
+        image = (image / 257).astype(np.float32) if keeps_alpha else _at_full_depth(image, colour)
+    elif colour is not None and not is_jpeg:
+        if channels in (2, 4) and image[..., -1].min() < 255:
+            image = _at_full_depth(image, colour).round().astype(np.uint8)
+        elif channels != (3 if colour else 1) or b"eXIf" in content or b"EXIF" in content:
+            image = _read(content, flags[colour])
     if all(size):
         _check_size(*size)
         image = cv2.resize(image, size[::-1])
@@ -35,7 +70,7 @@ def decode(content: bytes, colour: bool | None, size: tuple[int, int] = (0, 0)) 
 
 
 def decode_photo(content: bytes) -> NDArray[Any]:
-    """(3, height, width) bytes in RGB order, whatever the file's colours."""
+    """(3, height, width) in RGB order, whatever the file's colours."""
     import cv2
 
     return cv2.cvtColor(decode(content, True).transpose(1, 2, 0), cv2.COLOR_BGR2RGB).transpose(
@@ -80,4 +115,8 @@ def encode(image: NDArray[Any], extension: str) -> bytes:
 
     if not cv2.haveImageWriter(f"image.{extension}"):
         raise Error(f'cannot encode images as "{extension}"')
+    if image.dtype != np.uint8:
+        if extension not in ("png", "tif", "tiff") or not 0 <= image.min() <= image.max() <= 255:
+            raise Error(f'"{extension}" cannot hold its depth')
+        image = (image * 257).round().astype(np.uint16)
     return cv2.imencode(f".{extension}", image.transpose(1, 2, 0))[1].tobytes()

@@ -24,6 +24,12 @@ def install(name: str, source: Path | None = None) -> None:
     data_set = catalogue.find(name)
     if not data_set.files:
         raise Error(f"{name} is part of the package, so there is nothing to import")
+    try:
+        folder_of(name).parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(
+            f"cannot store {name} in {folder_of(name)}: {error.strerror}. Set CAFFE_DATA_DIR"
+        ) from None
     with tempfile.TemporaryDirectory() as downloads:
         if source is None:
             from caffe.data.download import download
@@ -43,7 +49,7 @@ def load(name: str, split: str) -> Split:
             f'{name} has no part "{split}": use {" or ".join(f"{name}/{s}" for s in splits)}'
         )
     path = folder_of(name) / f"{split}.npz"
-    with contextlib.suppress(FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError):
+    with contextlib.suppress(OSError, zipfile.BadZipFile, EOFError, ValueError):
         return _read(path)
     install(name)  # the stored copy is missing or damaged
     return _read(path)

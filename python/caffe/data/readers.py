@@ -16,7 +16,7 @@ from caffe.data.folders import Listing
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import array_to_datum, datum_to_array
 from caffe.support.errors import at_place
-from caffe.support.files import read_bytes
+from caffe.support.files import as_file_name, read_bytes
 
 Record = tuple[NDArray[Any], int]
 
@@ -33,11 +33,11 @@ class Reader(Protocol):
 class DatabaseReader:
     def __init__(self, source: str, colour: bool | None = None) -> None:
         self._database, self._colour = open_database(source), colour
-        self.count = len(self._database.keys)
+        self._source, self.count = source, self._database.count
         first = self._datum(0)
         self.decodes: bool = first.encoded
         # Raw records do not give their colour order, but the keys show which tool wrote them.
-        key, shape = self._database.keys[0], (first.channels, first.height, first.width)
+        key, shape = self._database.key(0), (first.channels, first.height, first.width)
         self.colour = ColourOrder.UNKNOWN
         if first.encoded or re.match(rb"\d{8}_.*\.\w+$", key):
             self.colour = ColourOrder.BGR  # convert_imageset
@@ -45,7 +45,7 @@ class DatabaseReader:
             self.colour = ColourOrder.RGB  # CIFAR-10
 
     def describe(self, index: int) -> str:
-        return self._database.describe(index)
+        return f'{self._source}, record "{self._database.key(index).decode(errors="replace")}"'
 
     def _datum(self, index: int) -> Message:
         try:
@@ -95,11 +95,11 @@ class ImageListReader:
     def __init__(self, param: Message) -> None:
         if bool(param.new_height) != bool(param.new_width):
             raise Error("give both new_height and new_width, or neither")
-        self._param, self._entries = param, images.read_image_list(param.source)
+        self._param, self._entries = param, images.read_image_list(as_file_name(param.source))
         self.count = len(self._entries)
 
     def describe(self, index: int) -> str:
-        return images.locate(self._param.root_folder, self._entries[index][0])
+        return images.locate(as_file_name(self._param.root_folder), self._entries[index][0])
 
     def read(self, index: int) -> Record:
         path, size = self.describe(index), (self._param.new_height, self._param.new_width)

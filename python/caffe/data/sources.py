@@ -23,6 +23,7 @@ from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import blobproto_to_array
 from caffe.proto.files import read_binary
 from caffe.support.errors import at_place
+from caffe.support.files import as_file_name
 
 NAMED_PREFIX = "dataset:"
 
@@ -39,6 +40,10 @@ _opening = threading.Lock()
 
 
 class _UnequalShapesError(Error):
+    pass
+
+
+class _DeeperImageError(Error):
     pass
 
 
@@ -78,12 +83,21 @@ class _Batches:
         else:
             records = list(map(self._record, picks))
         for (index, _), (image, _) in zip(picks, records, strict=True):
-            if image.dtype != self.dtype or (image.shape != self.shape and not any_shape):
+            if image.shape != self.shape and not any_shape:
                 raise _UnequalShapesError(
-                    f"{self._reader.describe(index)} is {image.shape} of {image.dtype}, but the "
-                    f"first record is {self.shape} of {self.dtype}. Resize or crop the images"
+                    f"{reader.describe(index)} is {image.shape}, but the first record is "
+                    f"{self.shape}. Resize or crop the images"
                 )
-        stacked = np.array([image for image, _ in records], order="C")
+            if (
+                self.dtype == np.uint8
+                and image.dtype != np.uint8
+                and (image % 256 // 1 != image).any()
+            ):
+                raise _DeeperImageError(
+                    f"{reader.describe(index)} has more than 8 bits, but the first record has 8. "
+                    "Store them all at one depth"
+                )
+        stacked = np.array([image for image, _ in records], self.dtype, order="C")
         return stacked, np.array([label for _, label in records], np.float32)
 
     def records(self, any_shape: bool = False) -> _core.Records:
@@ -96,6 +110,15 @@ class _Batches:
         if any_shape:
             records.shape_of = lambda index: reader.read(index)[0].shape
         return records
+
+
+def _make_resident(batches: _Batches) -> _core.Records:
+    try:
+        (records := batches.records()).make_resident()
+    except _DeeperImageError:
+        batches.dtype = np.dtype(np.float32)
+        (records := batches.records()).make_resident()
+    return records
 
 
 def records_of(images: NDArray[Any], labels: NDArray[Any], colour: ColourOrder) -> _core.Records:
@@ -125,7 +148,7 @@ def _decoded_colour(layer: Message) -> bool | None:
 def _open_reader(layer: Message) -> Reader:
     if layer.type == "ImageData":
         return ImageListReader(layer.image_data_param)
-    source, colour = layer.data_param.source, _decoded_colour(layer)
+    source, colour = as_file_name(layer.data_param.source), _decoded_colour(layer)
     if source.startswith(NAMED_PREFIX):
         name, _, split = source.removeprefix(NAMED_PREFIX).partition("/")
         if name != folders.IMAGENET300K:
@@ -141,10 +164,8 @@ def _read_records(layer: Message, cropping: Cropping) -> tuple[_core.Records, bo
     reader = _open_reader(layer)
     if cropping.resizes:
         cropped = _Batches(reader, cropping)
-        records = cropped.records()
-        if not cropping.at_random and cropped.fit_memory:
-            records.make_resident()
-        return records, False
+        is_kept = not cropping.at_random and cropped.fit_memory
+        return _make_resident(cropped) if is_kept else cropped.records(), False
     if isinstance(reader, ArrayReader):
         return records_of(reader.pixels, reader.labels, reader.colour), True
     batch = (layer.image_data_param if layer.type == "ImageData" else layer.data_param).batch_size
@@ -153,9 +174,7 @@ def _read_records(layer: Message, cropping: Cropping) -> tuple[_core.Records, bo
     whole = _Batches(reader)
     if whole.fit_memory:
         with contextlib.suppress(*[_UnequalShapesError] if crops or batch == 1 else []):
-            records = whole.records()
-            records.make_resident()
-            return records, True
+            return _make_resident(whole), True
     if crops:
         return _Batches(reader, cropping).records(), False
     return whole.records(any_shape=batch == 1), False
@@ -163,7 +182,7 @@ def _read_records(layer: Message, cropping: Cropping) -> tuple[_core.Records, bo
 
 def _identity(layer: Message) -> object:
     """Something that changes when the records do, or None if there is no cheap way to tell."""
-    source = layer.data_param.source
+    source = as_file_name(layer.data_param.source)
     if source.startswith(NAMED_PREFIX):
         return source, os.environ.get("CAFFE_DATA_DIR")
     if layer.type != "Data" or not (file := Path(source, "data.mdb")).is_file():
@@ -189,7 +208,7 @@ def open_records(layer: Message, training: bool, backend: _core.Backend) -> _cor
 
 
 def _read_array(path: str) -> NDArray[np.float32]:
-    stored = read_binary(path, caffe_pb2.BlobProto())
+    stored = read_binary(as_file_name(path), caffe_pb2.BlobProto())
     with at_place(path):
         return blobproto_to_array(stored)
 

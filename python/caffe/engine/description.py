@@ -13,6 +13,20 @@ from caffe.proto.upgrade import upgrade_net
 from caffe.support.errors import at_place, suggestion
 from caffe.support.files import StrPath
 
+_PLAIN_LOSSES = ("ContrastiveLoss", "EuclideanLoss", "HingeLoss", "MultinomialLogisticLoss")
+_LABELLED_LOSSES = ("InfogainLoss", "SigmoidCrossEntropyLoss", "SoftmaxWithLoss")
+
+# For a block: the fields that count (or all), what takes them, and the types that do not.
+_ONLY_FOR: dict[str, tuple[tuple[str, ...], str, tuple[str, ...]]] = {
+    "transform_param": ((), "Data and ImageData", ("DummyData", "HDF5Data", "Input", "MemoryData")),
+    "loss_param": (
+        ("ignore_label", "normalization"),
+        ", ".join(_LABELLED_LOSSES),
+        ("Accuracy", *_PLAIN_LOSSES),
+    ),
+    "accuracy_param": (("ignore_label",), "Accuracy", _LABELLED_LOSSES + _PLAIN_LOSSES),
+}
+
 
 @dataclass
 class PlacedLayer:
@@ -61,6 +75,8 @@ class Description:
             phase = caffe_pb2.Phase.Name(state.phase)
             raise Error(f"{self.origin}: the net has no layers in phase {phase}")
         _check_names(included)
+        for layer in included:
+            _refuse_idle_settings(layer)
         return included
 
 
@@ -121,6 +137,20 @@ def _check_names(layers: list[PlacedLayer]) -> None:
                 hint = suggestion(bottom, tops)
                 raise Error(f'{layer.place}: no earlier layer has a top named "{bottom}"{hint}')
         tops.update(param.top)
+
+
+def _refuse_idle_settings(layer: PlacedLayer) -> None:
+    """Caffe passes over these, although they ask for another result."""
+    for block, (fields, takers, others) in _ONLY_FOR.items():
+        if layer.param.type not in others:
+            continue
+        own = getattr(layer.param, block)
+        for field, value in own.ListFields():
+            if (not fields or field.name in fields) and (fields or value != field.default_value):
+                raise Error(
+                    f"{layer.place}: {layer.param.type} cannot apply {field.name} in {block}, "
+                    f"which is for {takers}"
+                )
 
 
 def _insert_splits(layers: list[PlacedLayer]) -> list[PlacedLayer]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from caffe import _core
 from caffe._core import Error
 from caffe.engine import gpus
+from caffe.support.cores import usable_cores
 from caffe.support.errors import at_place
 from caffe.support.logs import log
 
@@ -39,11 +40,7 @@ def set_num_threads(threads: int) -> None:
 def _default_threads() -> int:
     value = os.environ.get("CAFFE_NUM_THREADS")
     if not value:
-        return (
-            len(os.sched_getaffinity(0))
-            if hasattr(os, "sched_getaffinity")
-            else os.cpu_count() or 1
-        )
+        return usable_cores()
     if not value.isdecimal():
         raise Error(f'CAFFE_NUM_THREADS is "{value}", but it must be a number of threads')
     return int(value)
@@ -97,6 +94,7 @@ def has_gpu(ordinal: int = 0) -> bool:
 
 
 def backend() -> _core.Backend:
+    _gpu_settings()  # a mistyped one is refused on any device
     return _override.get() or (gpu_backend(_ordinal) if _use_gpu else _core.cpu_backend())
 
 

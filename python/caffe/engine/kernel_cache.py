@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import os
 import re
+import tempfile
+from functools import cache
 from pathlib import Path
 
 from caffe._core import Error
@@ -16,6 +18,20 @@ _ENTRY_NAME = re.compile("[0-9a-f]{64}")
 
 def folder() -> Path:
     return cache_folder("CAFFE_KERNEL_DIR", "kernels")
+
+
+@cache
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="qcaffe-")
+
+
+def folder_for(entry: str) -> Path:
+    """For code that has to be in files. Without a cache, they last as long as the process."""
+    with contextlib.suppress(OSError):
+        (path := folder().absolute() / entry).mkdir(parents=True, exist_ok=True)
+        if os.access(path, os.W_OK):
+            return path
+    return Path(_temporary_folder().name, entry)
 
 
 class KernelCache:

@@ -1,28 +1,27 @@
 """pycaffe's Net."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from caffe import _core
 from caffe._core import Error
 from caffe.data.sources import attach_files
-from caffe.engine import device, diagnosis, positions, python_layers, weights
+from caffe.engine import batches, device, diagnosis, positions, python_layers, weights
 from caffe.engine.description import Description
 from caffe.engine.graph import Graph
 from caffe.engine.layer import BlobVec, Layer
 from caffe.engine.runner import Arrays, Callback, Runner
 from caffe.engine.seeds import next_seed
-from caffe.proto import Message, caffe_pb2
-from caffe.proto.arrays import array_to_blobproto
-from caffe.proto.files import write_binary
+from caffe.proto import Message, caffe_pb2, wire
+from caffe.proto.files import write_pieces
 from caffe.proto.params import to_params
 from caffe.support.errors import at_place, suggestion
 from caffe.support.files import StrPath
-from caffe.support.hdf5 import create_hdf5
 
 TRAIN, TEST = caffe_pb2.TRAIN, caffe_pb2.TEST
 
@@ -97,7 +96,7 @@ class Net:
             steps[i].layer if i in steps else Layer(x.param) for i, x in enumerate(placed)
         ]
         self.graph = Graph(core, placed, self.layers, state.phase)
-        self.runner = Runner(core, self.graph, steps, any(s.has_varying_records for s in specs))
+        self.runner = Runner(core, self.graph, steps, specs)
         self._index_by_name()
         positions.start(self.runner)
         self.advice = diagnosis.Advice(self.graph)
@@ -135,9 +134,9 @@ class Net:
     ) -> Arrays:
         """Run layers `start` to `end`, and return views of the outputs and of `blobs`."""
         self._set(inputs, self.inputs, "data")
-        self.advice.before_forward()
         extra = list(blobs) if blobs else []
         first, last = self._index(start, 0), self._index(end, self.runner.last)
+        self.advice.before_forward(first, last)
         self.runner.forward(first, last, self._indices_of(extra) if extra else ())
         names = (self.outputs if end is None else self.top_names[end]) + extra
         return {name: self.blobs[name].data for name in names}
@@ -168,9 +167,8 @@ class Net:
     def forward_all(self, blobs: Iterable[str] | None = None, **inputs: ArrayLike) -> Arrays:
         """Run any number of items through the net, a batch at a time."""
         extra = list(blobs or [])
-        return _join(
-            (count, self.forward(extra, **batch)) for count, batch in self._batches(inputs)
-        )
+        with closing(batches.of(self, inputs, extra)) as each:
+            return batches.join((count, self.forward(extra, **batch)) for count, batch in each)
 
     def forward_backward_all(
         self,
@@ -180,11 +178,14 @@ class Net:
     ) -> tuple[Arrays, Arrays]:
         """Like forward_all, with a backward pass from any arrays that are named after outputs."""
         extra_blobs, extra_diffs, data, gradients = list(blobs or []), list(diffs or []), [], []
-        for count, batch in self._batches(arrays):
-            seeds = {name: batch.pop(name) for name in self.outputs if name in batch}
-            data.append((count, _join([(count, self.forward(extra_blobs, **batch))])))
-            gradients.append((count, _join([(count, self.backward(extra_diffs, **seeds))])))
-        return _join(data), _join(gradients)
+        with closing(batches.of(self, arrays, extra_blobs + extra_diffs)) as each:
+            for count, batch in each:
+                seeds = {name: batch.pop(name) for name in self.outputs if name in batch}
+                data.append((count, batches.join([(count, self.forward(extra_blobs, **batch))])))
+                gradients.append(
+                    (count, batches.join([(count, self.backward(extra_diffs, **seeds))]))
+                )
+        return batches.join(data), batches.join(gradients)
 
     def set_input_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
         """Give the net's MemoryData layer its items."""
@@ -223,9 +224,15 @@ class Net:
         self.runner.core.clear_gradients()
 
     def copy_from(self, weights_file: StrPath) -> None:
-        weights.load_weights(weights_file, self.graph)
+        self.advice.note_loaded(weights.load_weights(weights_file, self.graph))
 
     load_hdf5 = copy_from
+
+    def fill_from(self, weight_files: Sequence[StrPath]) -> None:
+        """Like copy_from, for a net that is to predict: the files must leave no layer out."""
+        for file in weight_files:
+            self.copy_from(file)
+        self.advice.require_complete(weight_files)
 
     def share_with(self, other: "Net") -> None:
         """Use the very weights of the layers in `other` that have the same name, and of the
@@ -233,27 +240,16 @@ class Net:
         weights.share(self.runner.core, self.graph, other.graph)
 
     def save(self, weights_file: StrPath, with_diffs: bool = False) -> None:
-        write_binary(weights_file, self.to_proto(with_diffs))
+        pieces = weights.serialised(self.name, self.graph, with_diffs)
+        wire.require_fit(wire.size_of(pieces) + 16, str(weights_file), "Use save_hdf5")
+        write_pieces(weights_file, wire.sealed(pieces))
 
     def to_proto(self, with_diffs: bool = False) -> Message:
-        model = caffe_pb2.NetParameter(name=self.name)
-        for node in self.graph.nodes:
-            saved = model.layer.add()
-            saved.CopyFrom(node.param)
-            del saved.blobs[:]
-            for blob in node.blobs:
-                saved.blobs.append(array_to_blobproto(blob.data, blob.diff if with_diffs else None))
-        return model
+        pieces = weights.serialised(self.name, self.graph, with_diffs)
+        return caffe_pb2.NetParameter.FromString(b"".join(pieces))
 
     def save_hdf5(self, weights_file: StrPath, with_diffs: bool = False) -> None:
-        with create_hdf5(weights_file) as file:
-            for side in ("data", "diff")[: 1 + with_diffs]:
-                layers = file.create_group(side)
-                for node in (node for node in self.graph.nodes if node.blobs):
-                    group = layers.require_group(node.name)
-                    for index, blob in enumerate(node.blobs):
-                        if not node.borrowed[index]:
-                            group[str(index)] = getattr(blob, side)
+        weights.write_hdf5(weights_file, self.graph, with_diffs)
 
     def _forward(self, first: int, last: int) -> None:
         self.runner.forward(first, last)
@@ -290,24 +286,3 @@ class Net:
                     f'the array for "{name}" is {array.shape}, but the blob is {view.shape}'
                 )
             view[...] = array
-
-    def _batches(self, arrays: Mapping[str, ArrayLike]) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Full batches, the last padded with zeros, and how many real items each has."""
-        items = {name: np.asarray(values) for name, values in arrays.items()}
-        size = self.blobs[next(iter(items))].shape[0]
-        total = len(next(iter(items.values())))
-        for first in range(0, total, size):
-            count = min(size, total - first)
-            batch = {name: np.zeros((size, *v.shape[1:]), np.float32) for name, v in items.items()}
-            for name, values in items.items():
-                batch[name][:count] = values[first : first + count]
-            yield count, batch
-
-
-def _join(batches: Iterable[tuple[int, Arrays]]) -> Arrays:
-    """Concatenate the real items of each batch. A scalar gives one value for each batch."""
-    parts: dict[str, list[NDArray[np.float32]]] = {}
-    for count, arrays in batches:
-        for name, values in arrays.items():
-            parts.setdefault(name, []).append(np.atleast_1d(values)[:count].copy())
-    return {name: np.concatenate(pieces) for name, pieces in parts.items()}

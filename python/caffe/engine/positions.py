@@ -9,6 +9,7 @@ from caffe._core import Error
 from caffe.engine.runner import Runner
 
 Cursor = tuple[int, int]  # a seed, and a count of passes
+Position = tuple[dict[str, Cursor], dict[str, bytes]]
 
 
 def _keys(runner: Runner) -> Iterator[tuple[int, str]]:
@@ -64,3 +65,12 @@ def set_states(runner: Runner, saved: Mapping[str, bytes]) -> None:
             if len(saved[key]) != len(runner.core.state(index)):
                 raise Error(f'the saved state of layer "{key}" does not fit it')
             runner.core.set_state(index, saved[key])
+
+
+def of(runner: Runner) -> Position:
+    return cursors(runner), states(runner)
+
+
+def move(runner: Runner, position: Position) -> None:
+    set_cursors(runner, position[0])
+    set_states(runner, position[1])

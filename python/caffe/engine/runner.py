@@ -1,7 +1,6 @@
 """Runs ranges of a net's layers, stopping for the layers and callbacks that need Python."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +17,21 @@ class Runner:
     """Layers are given by their indices. `wanted` are blobs that will be looked at afterwards."""
 
     def __init__(
-        self, core: _core.Net, graph: Graph, steps: dict[int, PythonStep], has_varying_source: bool
+        self,
+        core: _core.Net,
+        graph: Graph,
+        steps: dict[int, PythonStep],
+        specs: Sequence[_core.LayerSpec],
     ) -> None:
         self.core, self.graph, self.python_steps = core, graph, steps
-        self._has_varying_source = has_varying_source
+        self._has_varying_source = any(spec.has_varying_records for spec in specs)
+        # Of each source that has an end.
+        self.record_counts = {
+            index: count
+            for index, spec in enumerate(specs)
+            if (count := steps[index].record_count if index in steps else spec.record_count)
+        }
+        self.passes_in_a_slice = 1
         self.last = len(graph.nodes) - 1
         self.before_forward: list[Callback] = []
         self.after_forward: list[Callback] = []
@@ -106,20 +116,3 @@ class Runner:
             for top, weight in zip(node.top, node.loss_weights, strict=True)
             if weight
         )
-
-    def mean_outputs(self, passes: int) -> Arrays:
-        outputs = {self.graph.blob_names[i]: self.graph.blobs[i] for i in self.graph.outputs}
-        if not self.needs_python:
-            flat, means = np.array(self.core.evaluate(passes), np.float32), {}
-            for name, blob in outputs.items():
-                values, flat = np.split(flat, [blob.count])
-                means[name] = values.reshape(blob.shape)
-            return means
-
-        def run() -> dict[str, NDArray[np.float64]]:
-            self.forward()
-            return {name: blob.data.astype(float) for name, blob in outputs.items()}
-
-        runs = (run() for _ in range(passes))
-        totals = reduce(lambda a, b: {name: a[name] + b[name] for name in a}, runs)
-        return {name: np.asarray(total / passes, np.float32) for name, total in totals.items()}

@@ -4,18 +4,19 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
 
 from caffe._core import Blob, Error, Net
-from caffe.engine.graph import Graph
-from caffe.proto import Message, caffe_pb2
+from caffe.engine.graph import Graph, Node
+from caffe.proto import Message, caffe_pb2, wire
 from caffe.proto.arrays import blobproto_to_array, has_old_shape
 from caffe.proto.files import read_binary
 from caffe.support.errors import at_place, some_of
 from caffe.support.files import StrPath
-from caffe.support.hdf5 import is_hdf5, open_hdf5
+from caffe.support.hdf5 import add_array, create_hdf5, is_hdf5, open_hdf5
 from caffe.support.logs import log
 
 Assignments = list[tuple[Blob, NDArray[np.float32]]]
@@ -32,14 +33,19 @@ class Stored:
         return Stored(blobproto_to_array(blob), has_old_shape(blob))
 
 
+def _is_array(member: Any) -> bool:
+    return hasattr(member, "shape")
+
+
 def numbered_arrays(group: Any) -> list[Stored | None]:
     """The arrays 0, 1, ... of an HDF5 group, with None for those that are absent."""
+    numbered = (name for name in map(os.fsdecode, group) if name.isdecimal() and len(name) < 7)
     count = max(
-        (int(name) + 1 for name in map(os.fsdecode, group) if name.isdecimal() and len(name) < 7),
+        (int(name) + 1 for name in numbered if _is_array(group.get(name))),
         default=0,
     )
     return [
-        Stored(np.asarray(group[str(i)], np.float32)) if str(i) in group else None
+        Stored(np.asarray(group[str(i)], np.float32)) if _is_array(group.get(str(i))) else None
         for i in range(count)
     ]
 
@@ -54,7 +60,7 @@ def match_blobs(stored: Sequence[Stored | None], blobs: Sequence[Blob]) -> Assig
             continue
         shape = source.values.shape
         padding = (1,) * (4 - len(blob.shape)) if source.has_old_shape else ()
-        if shape != padding + blob.shape:
+        if shape != padding + blob.shape and not source.values.size == blob.count == 1:
             raise Error(f"blob {index} is {shape} in the file but {blob.shape} in the net")
         pairs.append((blob, source.values.reshape(blob.shape)))
     return pairs
@@ -87,10 +93,20 @@ def _read_hdf5(
 ) -> dict[str, list[Stored | None]]:
     stored = {}
     with open_hdf5(path) as file:
-        names: list[str] = []
-        file["data"].visit(lambda name: names.append(os.fsdecode(name)))
-        for name in (name for name in names if not hasattr(file["data"][name], "shape")):
-            arrays = numbered_arrays(file["data"][name])
+        if "data" not in file:
+            raise Error(f"it holds no weights in Caffe's layout, but {some_of(file)}")
+        paths: list[str] = []
+        file["data"].visit(lambda name: paths.append(f"/data/{os.fsdecode(name)}"))
+        members = ((p.removeprefix("/data/"), file[p]) for p in paths)
+        groups = {x.attrs.get("name", name): x for name, x in members if not _is_array(x)}
+        # Format 1 could put a layer whose name starts with a slash at the root.
+        groups = {
+            name: file[name] for name in borrowed if name[:1] == "/" and name in file
+        } | groups
+        for name, group in groups.items():
+            arrays = numbered_arrays(group)
+            if not arrays and name not in borrowed:
+                continue
             # Only the first user of a shared parameter stores it.
             shared = borrowed.get(name, ())
             arrays += [None] * (len(shared) - len(arrays))
@@ -102,6 +118,42 @@ def _read_hdf5(
             if arrays:
                 stored[name] = arrays
     return stored
+
+
+def _is_usable_path(name: str, layers: set[str]) -> bool:
+    """Whether HDF5 keeps a name as it is, and it runs into no other layer's blobs."""
+    parts = name.split("/")
+    return not any(
+        part in ("", ".") or (part.isdecimal() and "/".join(parts[:index]) in layers)
+        for index, part in enumerate(parts)
+    )
+
+
+def write_hdf5(path: StrPath, graph: Graph, with_diffs: bool) -> None:
+    names = {node.name for node in graph.nodes if node.blobs}
+    with create_hdf5(path) as file:
+        for side in ("data", "diff")[: 1 + with_diffs]:
+            layers = file.create_group(side)
+            for node in (node for node in graph.nodes if node.blobs):
+                is_path = _is_usable_path(node.name, names)
+                group = layers.require_group(node.name if is_path else f"%{quote(node.name, '')}")
+                if not is_path:
+                    group.attrs["name"] = node.name
+                for index, blob in enumerate(node.blobs):
+                    if not node.borrowed[index]:
+                        add_array(group, str(index), blob.read(side == "diff"))
+
+
+def serialised(name: str, graph: Graph, with_diffs: bool = False) -> wire.Pieces:
+    """A NetParameter, as views of the weights. It may be too large to read."""
+
+    def layer(node: Node) -> wire.Pieces:
+        (settings := caffe_pb2.LayerParameter()).CopyFrom(node.param)
+        del settings.blobs[:]
+        blobs = (wire.blob(b.read(), b.read(True) if with_diffs else None) for b in node.blobs)
+        return wire.extended(settings, "blobs", blobs)
+
+    return wire.extended(caffe_pb2.NetParameter(name=name), "layer", map(layer, graph.nodes))
 
 
 def share(core: Net, graph: Graph, owner: Graph) -> None:
@@ -132,7 +184,8 @@ def load_weights(path: StrPath, graph: Graph) -> list[str]:
     if is_hdf5(path):
         stored = _read_hdf5(path, {name: node.borrowed for name, node in nodes.items()})
     else:
-        model = read_binary(path, caffe_pb2.NetParameter())
+        # What is left of a file can still be a start for training.
+        model = read_binary(path, caffe_pb2.NetParameter(), graph.phase == caffe_pb2.TRAIN)
         old = (layer.layer if layer.HasField("layer") else layer for layer in model.layers)
         with at_place(path):
             stored = stored_in([*old, *model.layer])

@@ -12,7 +12,6 @@ from caffe.data.sources import open_records
 from caffe.engine import device
 from caffe.engine.description import Description
 from caffe.engine.net import TEST, Net
-from caffe.engine.weights import load_weights
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block
 from caffe.support.errors import at_place
@@ -157,13 +156,9 @@ def deploy(
     param = caffe_pb2.NetParameter(layer=[layer for layer, _ in kept])
     with device.using(_core.cpu_backend()):
         net = Net.from_description(Description(param, Block(str(model))), state, 0)
-    unfilled = set(net.params)
     for file in weight_files:
-        unfilled &= set(load_weights(file, net.graph))
-    if unfilled:
-        raise Error(
-            f"nothing was written, since there are no weights for: {', '.join(sorted(unfilled))}"
-        )
+        net.copy_from(file)
+    net.advice.require_complete(weight_files, is_trained=False)
 
     shapes = {name: blob.shape for name, blob in net.blobs.items()}
     layers = [

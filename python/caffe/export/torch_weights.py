@@ -1,35 +1,21 @@
 """Loads the weights of a PyTorch model, whose quaternion channels come in r|i|j|k blocks."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from caffe._core import Error
 from caffe.engine import weights
+from caffe.engine.graph import Node
 from caffe.engine.net import Net
+from caffe.export.torch_matching import Array, Module, modules_of, pairs, scales_norm
 from caffe.proto import Message
-from caffe.support.errors import at_place, suggestion
+from caffe.support.errors import at_place
 from caffe.support.logs import log
 
-Array = NDArray[Any]
-Module = dict[str, Array]
-
 _COMPONENTS = tuple(f"{component}_weight" for component in "rijk")
-
-# The key that marks each kind of module, and the layers that it can fill. The first match counts.
-_KINDS = {
-    "relative": ("AxialAttention",),
-    "r_weight": ("QuaternionConvolution", "QuaternionDeconvolution", "QFC"),
-    "s": ("PHM",),
-    "F": ("PHMConvolution",),
-    "gamma": ("QuaternionBatchNorm",),
-    "running_mean": ("BatchNorm",),
-    "weight": ("Convolution", "Deconvolution", "InnerProduct", "QIP", "PReLU", "Scale"),
-}
 
 
 def _components(layer: Message) -> tuple[int, int]:
@@ -46,6 +32,12 @@ def _components(layer: Message) -> tuple[int, int]:
         "ModReLU",
     )
     return (4, 4) if is_quaternion else (0, 0)
+
+
+def _may_move_channels(node: Node) -> bool:
+    """Unless a layer is known to keep their order, or its weights show it."""
+    is_known = node.traits.keeps_channel_order or node.blobs or not node.bottom
+    return not is_known and node.type not in ("ToQuaternion", "QuaternionNorm")
 
 
 class _Orders:
@@ -65,9 +57,12 @@ class _Orders:
                         f'layer "{node.name}" groups channels differently from its neighbour'
                     )
         # After the last weights, such as in a Slice of the scores, the order is only reported.
-        last = max((node.index for node in nodes if node.blobs), default=0)
-        for node in nodes[:last]:
-            if node.traits.moves_channels and any(map(self.changes, node.bottom + node.top)):
+        weighted: set[int] = set()
+        for node in reversed(nodes):
+            if not node.blobs and weighted.isdisjoint(node.top):
+                continue
+            weighted.update(node.bottom)
+            if _may_move_channels(node) and any(map(self.changes, node.bottom + node.top)):
                 raise Error(
                     f"the weights do not show how PyTorch orders the channels around {node.type} "
                     f'layer "{node.name}"'
@@ -88,64 +83,6 @@ class _Orders:
 
     def changes(self, blob: int) -> bool:
         return self._source(blob) in self._components and bool((np.diff(self.of(blob)) < 0).any())
-
-
-def _modules(state: Mapping[str, Any]) -> dict[str, Module]:
-    attention = {key.rpartition(".")[0] for key in state if key.rpartition(".")[2] == "relative"}
-    modules: dict[str, Module] = {}
-    for key, values in state.items():
-        owner, _, name = key.rpartition(".")
-        if owner not in attention and owner.rpartition(".")[0] in attention:
-            owner = owner.rpartition(".")[0]
-            name = key.removeprefix(f"{owner}.")
-        modules.setdefault(owner, {})[name] = np.asarray(values)
-    return modules
-
-
-def _pairs(
-    net: Net, modules: dict[str, Module], names: Mapping[str, str]
-) -> Iterator[tuple[int, str]]:
-    """Each layer's index and module: as named, or of the same name, or else in order."""
-
-    def plain(name: str) -> str:
-        return re.sub(r"[./_-]", "", name)
-
-    types = {
-        name: next((kinds for key, kinds in _KINDS.items() if key in m), ())
-        for name, m in modules.items()
-    }
-    left = {
-        node.name: node.index
-        for node in net.graph.nodes
-        if node.blobs and not _scales_norm(net, node.index)
-    }
-    for module, layer in names.items():
-        if module not in modules or layer not in left:
-            word, known = (module, modules) if module not in modules else (layer, left)
-            raise Error(f'nothing with weights is called "{word}"{suggestion(word, known)}')
-    by_name = {plain(name): name for name in left if name not in names.values()}
-    chosen = {module: names.get(module) or by_name.get(plain(module)) for module in modules}
-    for module, given in sorted(chosen.items(), key=lambda pair: pair[1] is None):
-        fitting = (
-            name
-            for name in ([given] if given else left)
-            if name in left and net.layer_dict[name].type in types[module]
-        )
-        if (found := next(fitting, None)) is None:
-            raise Error(
-                f'module "{module}", with {", ".join(modules[module])}, fits no layer that is left'
-            )
-        yield left.pop(found), module
-    if left:
-        raise Error(f"the model has no weights for: {', '.join(left)}")
-
-
-def _scales_norm(net: Net, index: int) -> bool:
-    """PyTorch's batch norm includes the Scale layer that follows Caffe's."""
-    return [layer.type for layer in net.layers[max(index - 1, 0) : index + 1]] == [
-        "BatchNorm",
-        "Scale",
-    ]
 
 
 @dataclass
@@ -273,11 +210,11 @@ def load_torch_weights(
     else to the first one left of its kind. Returns an index for each input and output whose
     channels are in another order than PyTorch's: `ours == theirs[:, index]`.
     """
-    modules, orders, assignments = _modules(state), _Orders(net), []
-    for index, module in list(_pairs(net, modules, names or {})):
+    modules, orders, assignments = modules_of(state), _Orders(net), []
+    for index, module in list(pairs(net, modules, names or {}, list(state))):
         node = net.graph.nodes[index]
         blobs = list(net.layers[index].blobs)
-        if _scales_norm(net, index + 1):
+        if scales_norm(net, index + 1):
             blobs += net.layers[index + 1].blobs
         with at_place(f'module "{module}", for layer "{node.name}"'):
             converter = _Converter(
@@ -291,9 +228,7 @@ def load_torch_weights(
             )
     weights.assign(assignments)
 
-    sliced = [
-        blob for node in net.graph.nodes if node.traits.moves_channels for blob in node.bottom
-    ]
+    sliced = [blob for node in net.graph.nodes if _may_move_channels(node) for blob in node.bottom]
     ends = [net.graph.blob_names.index(name) for name in net.inputs + net.outputs] + sliced
     changed = {net.graph.blob_names[blob]: orders.of(blob) for blob in ends if orders.changes(blob)}
     if changed:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from caffe._core import Error
-from caffe.proto import Message, caffe_pb2
+from caffe.proto import Message, caffe_pb2, wire
+from caffe.support.errors import ShapeError
 
 _OLD_AXES = ("num", "channels", "height", "width")
 
@@ -20,7 +20,7 @@ def has_old_shape(blob: Message) -> bool:
 
 def _shaped(values: NDArray[Any], shape: list[int], what: str) -> NDArray[Any]:
     if min(shape, default=0) < 0 or math.prod(shape) != values.size:
-        raise Error(f"a {what} of shape {tuple(shape)} holds {values.size} values")
+        raise ShapeError(f"a {what} of shape {tuple(shape)} holds {values.size} values")
     return values.reshape(shape)
 
 
@@ -30,30 +30,26 @@ def blobproto_to_array(blob: Message, return_diff: bool = False) -> NDArray[np.f
     return _shaped(np.array(values, np.float32), shape, "blob")
 
 
-def _packed_floats(field: str, values: ArrayLike) -> bytes:
-    """On the wire, packed floats are like bytes. Lists of floats would take 50 times as long."""
-    encoded: bytes = caffe_pb2.Datum(data=np.asarray(values, "<f4").tobytes()).SerializeToString()
-    return (
-        bytes([caffe_pb2.BlobProto.DESCRIPTOR.fields_by_name[field].number << 3 | 2]) + encoded[1:]
-    )
-
-
 def array_to_blobproto(arr: ArrayLike, diff: ArrayLike | None = None) -> Message:
-    blob = caffe_pb2.BlobProto.FromString(_packed_floats("data", arr))
-    blob.shape.dim.extend(np.shape(arr))
-    if diff is not None:
-        blob.MergeFromString(_packed_floats("diff", diff))
-    return blob
+    # From a list of floats it would take 50 times as long.
+    pieces = wire.blob(np.asarray(arr), None if diff is None else np.asarray(diff))
+    return caffe_pb2.BlobProto.FromString(b"".join(pieces))
 
 
 def datum_to_array(datum: Message) -> NDArray[Any]:
     """The (channels, height, width) array of a Datum: bytes if it has any, or else floats."""
     raw = datum.data
-    values = np.frombuffer(raw, np.uint8) if raw else np.array(datum.float_data, np.float32)
+    values = np.frombuffer(raw, np.uint8).copy() if raw else np.array(datum.float_data, np.float32)
     return _shaped(values, [datum.channels, datum.height, datum.width], "record")
 
 
-def array_to_datum(arr: NDArray[Any], label: int | None = None) -> Message:
+def _whole(label: ArrayLike) -> int:
+    if (number := np.asarray(label).item()) != int(number):
+        raise ValueError(f"a Datum's label is a whole number, not {number}")
+    return int(number)
+
+
+def array_to_datum(arr: NDArray[Any], label: ArrayLike | None = None) -> Message:
     if arr.ndim != 3:
         raise ValueError(f"a Datum is (channels, height, width), not {arr.shape}")
     datum = caffe_pb2.Datum(channels=arr.shape[0], height=arr.shape[1], width=arr.shape[2])
@@ -62,7 +58,7 @@ def array_to_datum(arr: NDArray[Any], label: int | None = None) -> Message:
     else:
         datum.float_data.extend(arr.ravel().tolist())
     if label is not None:
-        datum.label = label
+        datum.label = _whole(label)
     return datum
 
 

@@ -8,9 +8,10 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from caffe._core import Error
-from caffe.proto import Message, caffe_pb2
-from caffe.support.errors import suggestion
-from caffe.support.files import StrPath, read_bytes, read_utf8, write_new
+from caffe.proto import Message, caffe_pb2, wire
+from caffe.support.errors import at_place, suggestion
+from caffe.support.file_kinds import not_a
+from caffe.support.files import StrPath, as_text, read_bytes, read_utf8, replacing
 
 MOST_NESTING = 32
 MOST_LAYERS = 100_000
@@ -72,7 +73,13 @@ def _explain(error: text_format.ParseError, file: str) -> str:
 
 def read_text(path: StrPath, message: Message, allow_unknown_field: bool = False) -> Block:
     """Parse a prototxt into `message`."""
-    return parse_text(read_utf8(path), str(path), message, allow_unknown_field)
+    text = read_utf8(path, any_bytes=True)
+    try:
+        return parse_text(text, as_text(path), message, allow_unknown_field)
+    except Error:
+        if other := not_a("a prototxt", read_bytes(path, 2000)):
+            raise Error(f"{path} {other}") from None
+        raise
 
 
 def parse_text(text: str, file: str, message: Message, allow_unknown_field: bool = False) -> Block:
@@ -89,14 +96,25 @@ def to_text(message: Message) -> str:
     return text_format.MessageToString(message, as_utf8=True)
 
 
-def read_binary(path: StrPath, message: Message) -> Message:
+def read_binary(path: StrPath, message: Message, may_be_cut: bool = False) -> Message:
+    content, kind = read_bytes(path), f"a binary {message.DESCRIPTOR.name}"
+    with at_place(path):
+        wire.check_seal(content, may_be_cut)
     try:
-        message.ParseFromString(read_bytes(path))
+        message.ParseFromString(content)
     except DecodeError:
-        kind = message.DESCRIPTOR.name
-        raise Error(f"{path} is damaged, cut short or not a binary {kind}") from None
+        other = not_a(kind, content) or f"is damaged, cut short or not {kind}"
+        raise Error(f"{path} {other}") from None
+    # Another protobuf format may parse, as fields that are all unknown.
+    if not message.ListFields() and (other := not_a(kind, content)):
+        raise Error(f"{path} {other}")
     return message
 
 
+def write_pieces(path: StrPath, pieces: wire.Pieces) -> None:
+    with replacing(path) as file:
+        file.writelines(pieces)
+
+
 def write_binary(path: StrPath, message: Message) -> None:
-    write_new(path, message.SerializeToString(), overwrite=True)
+    write_pieces(path, [message.SerializeToString()])

@@ -17,6 +17,10 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def digest_of_files(files: dict[str, bytes]) -> str:
+    return digest({name: hashlib.sha256(content).hexdigest() for name, content in files.items()})
+
+
 @dataclass(frozen=True)
 class Cell:
     """One combination of levels, or a baseline, with its net and solver as prototxt."""
@@ -43,6 +47,7 @@ class Run:
     test_every: int
     selection: Selection
     code: dict[str, str]  # Python layers and plug-ins, by file name
+    files: dict[str, bytes]  # the others that its net names, such as a mean
 
     @property
     def name(self) -> str:
@@ -64,6 +69,7 @@ class Design:
     seed: int = 0
     code: dict[str, str] = field(default_factory=dict)
     preset: str | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
 
     def runs(self) -> Iterator[Run]:
         """Whole replicates first, so that an unfinished study is nearly balanced."""
@@ -71,7 +77,14 @@ class Design:
             for cell in self.cells:
                 seed = int(digest([self.seed, cell.name, replicate])[:8], 16)
                 yield Run(
-                    cell, replicate, seed, self.epochs, self.test_every, self.selection, self.code
+                    cell,
+                    replicate,
+                    seed,
+                    self.epochs,
+                    self.test_every,
+                    self.selection,
+                    self.code,
+                    self.files,
                 )
 
     def identity(self) -> dict[str, Any]:
@@ -83,4 +96,5 @@ class Design:
             "nets": digest([cell.net for cell in self.cells]),
             "solvers": digest([cell.solver for cell in self.cells]),
             "code": digest(self.code),
+            "files": digest_of_files(self.files),
         }

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from caffe.engine.scoring import Tally
 from caffe.proto import caffe_pb2
 from caffe.proto.files import parse_text
 from caffe.study.design import Design, Run
@@ -39,7 +40,7 @@ def _seconds_for(run: Run, design: Design, resources: Resources) -> float:
 
         def test_images(batches: int) -> float:
             batch = trainers[0].scorers("test")[0][1]
-            return each(lambda t: t.scorers("test")[0][0].runner.mean_outputs(batches)) / (
+            return each(lambda t: Tally().add_passes(t.scorers("test")[0][0].runner, batches)) / (
                 batches * batch
             )
 

@@ -3,6 +3,7 @@
 study.json  the design's identity
 runs/NAME/  result.json, curve.csv, train_test.prototxt, solver.prototxt and best.caffemodel
 runs.csv    a row for each run, rebuilt from the result.json files
+failed.csv  the runs that could not be finished at the last attempt, if any, and why
 """
 
 import fcntl
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from caffe._core import Error
 from caffe.study.design import Design, Run
-from caffe.support.files import read_utf8, write_new
+from caffe.support.files import read_bytes, read_utf8, write_new
 from caffe.support.tables import to_csv
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ class StudyFolder:
         self.rows = {row["run"]: row for row in read_rows(path)}
         # A design that never finished a run has left nothing to protect.
         if self.rows:
-            stored, identity = read_identity(path), design.identity()
+            identity = design.identity()
+            stored = {"files": identity["files"]} | read_identity(path)  # format 1 may lack that
             if differing := [key for key in identity if stored.get(key) != identity[key]]:
                 raise Error(
                     f"{path} holds a study with other {', '.join(differing)}. Choose another folder"
@@ -71,6 +73,10 @@ class StudyFolder:
             (self.path / n).exists() for n in ("runs", "runs.csv")
         ):
             raise Error(f"{self.path} has runs that are not from a study. Choose another folder")
+        if (self.path / "study.json").exists() and b'"format"' not in read_bytes(
+            self.path / "study.json"
+        ):
+            raise Error(f"{self.path / 'study.json'} is not from a study. Choose another folder")
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / ".lock").open("w") as lock:
             try:
@@ -84,6 +90,7 @@ class StudyFolder:
             try:
                 yield
             finally:
+                shutil.rmtree(self.path / ".partial", ignore_errors=True)
                 self._write_table()
 
     def missing(self) -> list[Run]:
@@ -114,6 +121,14 @@ class StudyFolder:
         # A study of many short runs must not spend its time rewriting the table.
         if time.monotonic() - self._table_time > len(self.rows) / 1000:
             self._write_table()
+
+    def note_failures(self, causes: dict[str, str]) -> Path:
+        file = self.path / "failed.csv"
+        if causes:
+            write_new(file, to_csv(["run", "cause"], sorted(causes.items())), overwrite=True)
+        elif file.exists() and to_csv(["run", "cause"], []) in read_bytes(file, 100):
+            file.unlink()
+        return file
 
     def _write_table(self) -> None:
         columns, self._table_time = [*self._design.factors, *COLUMNS], time.monotonic()

@@ -4,11 +4,12 @@ import inspect
 import itertools
 import json
 import math
+import re
 import runpy
 import string
 import tomllib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,9 @@ from caffe.study.data import StudyData, load_data
 from caffe.study.design import Cell, Design
 from caffe.study.folder import COLUMNS
 from caffe.study.presets import PRESETS, load_preset
-from caffe.study.templates import fit_schedule
+from caffe.study.templates import file_fields, fit_schedule
 from caffe.support.errors import at_place, suggestion
-from caffe.support.files import StrPath, read_utf8
+from caffe.support.files import StrPath, as_file_name, read_bytes, read_utf8
 
 MOST_RUNS = 100_000
 
@@ -63,7 +64,7 @@ def _fill(template: str, values: Values) -> str:
 
 def _template_net(path: Path) -> tuple[Callable[[Values], Message], set[str]]:
     """A function from values to the net, and the names that it uses."""
-    template = read_utf8(path)
+    template = read_utf8(path, any_bytes=True)
 
     def build(values: Values) -> Message:
         with at_place(path):
@@ -77,7 +78,7 @@ def _builder_net(
     reference: str, folder: Path, known: set[str]
 ) -> tuple[Callable[[Values], Message], set[str]]:
     file, _, name = reference.rpartition(":")
-    read_utf8(folder / file if file else folder / reference)
+    read_bytes(folder / file if file else folder / reference)
     function = runpy.run_path(str(folder / (file or reference))).get(name)
     if not callable(function):
         raise Error(f'builder must be "FILE.py:FUNCTION", and "{reference}" names no function')
@@ -141,6 +142,14 @@ def _checked(given: Values) -> Values:
             raise Error(f'factor "{name}" needs a list of different levels')
         if name.lower() in COLUMNS:
             raise Error(f'a factor cannot be called "{name}", which is a column of runs.csv')
+        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and not (
+            settings["builder"] and name[:1].isalpha()
+        ):
+            raise Error(
+                f'a factor cannot be called "{name}": use letters, digits and _, from a letter'
+            )
+    if len({name.casefold() for name in settings["factors"]}) < len(settings["factors"]):
+        raise Error("the names of two factors differ only in letter case")
     if math.prod(map(len, settings["factors"].values())) * settings["replicates"] > MOST_RUNS:
         raise Error(f"a study has at most {MOST_RUNS:,} runs")
     return settings
@@ -192,6 +201,17 @@ def _cells(settings: Values, folder: Path, data: StudyData) -> list[Cell]:
     return cells
 
 
+def _files(cells: list[Cell], folder: Path, code: Iterable[str]) -> dict[str, bytes]:
+    """What the nets name, with the Python layers beside the design that `code` does not list."""
+    names = set[str]()
+    for text in {cell.net for cell in cells}:
+        parse_text(text, "net", net := caffe_pb2.NetParameter())
+        names.update(getattr(message, name) for message, name in file_fields(net))
+        modules = (f"{x.python_param.module}.py" for x in net.layer if x.type == "Python")
+        names.update(name for name in modules if name not in code and (folder / name).is_file())
+    return {name: read_bytes(folder / as_file_name(name)) for name in sorted(names)}
+
+
 def load_design(
     design: StrPath,
     epochs: int | None = None,
@@ -216,15 +236,23 @@ def load_design(
             raise Error(str(error)) from None
         folder = Path() if data else path.parent
         images = load_data(settings["data"], folder, settings["validation"], settings["image_size"])
+        cells = _cells(settings, path.parent, images)
+        code = {
+            Path(file).name: read_utf8(path.parent / file, any_bytes=True)
+            for file in map(str, settings["code"])
+        }
+        if len(code) < len(set(map(str, settings["code"]))):
+            raise Error("the files in code need different names")
         return Design(
             settings["name"] or path.stem,
             {name: list(map(_spelled, levels)) for name, levels in settings["factors"].items()},
-            _cells(settings, path.parent, images),
+            cells,
             images,
             settings["replicates"],
             settings["epochs"],
             settings["test_every"],
             "validation" if settings["validation"] else "final",
             settings["seed"],
-            {Path(file).name: read_utf8(path.parent / file) for file in map(str, settings["code"])},
+            code,
+            files=_files(cells, path.parent, code),
         )

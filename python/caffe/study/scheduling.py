@@ -9,18 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caffe import _core
+from caffe._core import Error
 from caffe.engine import device
 from caffe.study.data import StudyData
 from caffe.study.design import Design, Run
 from caffe.study.folder import Row, StudyFolder
-from caffe.study.training import Result, check, train
+from caffe.study.training import Failure, Result, attempt, check
 from caffe.support.files import StrPath
-from caffe.support.logs import only_warnings
+from caffe.support.logs import log, only_warnings
 
 # More runs than this at once do not make an H100 any faster.
 RUNS_PER_GPU = 8
 
-Finished = Generator[tuple[Run, Result], None, None]
+Finished = Generator[tuple[Run, Result | Failure], None, None]
 
 _busy: Counter[_core.Backend] = Counter()
 _choosing = threading.Lock()
@@ -63,9 +64,9 @@ def least_busy(resources: Resources) -> Iterator[_core.Backend]:
 def _locally(runs: list[Run], data: StudyData, resources: Resources) -> Finished:
     cancelled = threading.Event()
 
-    def work(run: Run) -> tuple[Run, Result]:
+    def work(run: Run) -> tuple[Run, Result | Failure]:
         with least_busy(resources) as backend:
-            return run, train(run, data, backend, cancelled)
+            return run, attempt(run, data, backend, cancelled)
 
     pool = ThreadPoolExecutor(resources.slots())
     try:
@@ -86,6 +87,7 @@ def run(
     """Train the runs that the folder lacks, and return the rows of runs.csv.
 
     `progress` gets each new row (None at the start), and how many runs are done and wanted.
+    If any run fails, the others finish before an error says so.
     """
     folder = StudyFolder(Path(out), design)
     total = len(design.cells) * design.replicates
@@ -100,8 +102,19 @@ def run(
             finished = on_cluster(missing, design.data, resources)
         else:
             finished = _locally(missing, design.data, resources)
+        failures: dict[str, str] = {}
+        table = folder.note_failures(failures)
         with contextlib.closing(finished):
-            for done, (one, result) in enumerate(finished, start=total - len(missing) + 1):
-                folder.add(one, result)
-                progress(folder.rows[one.name], done, total)
+            done = total - len(missing)
+            for one, result in finished:
+                if isinstance(result, Failure):
+                    log.error("%s failed: %s", one.name, result.cause)
+                    failures[one.name] = result.cause
+                    folder.note_failures(failures)
+                else:
+                    folder.add(one, result)
+                    progress(folder.rows[one.name], done := done + 1, total)
+    if failures:
+        name, cause = min(failures.items())
+        raise Error(f"{len(failures)} of {total} runs failed, as {table} lists. {name}: {cause}")
     return [folder.rows[one.name] for one in design.runs()]

@@ -13,6 +13,18 @@ def data_layers(net: Message, phase: int) -> list[Message]:
     return [layer for layer in net.layer if layer.type == "Data" and may_run_in(layer, phase)]
 
 
+def file_fields(net: Message) -> list[tuple[Message, str]]:
+    """The messages and fields that name a file which the net reads."""
+    for layer in net.layer:
+        if layer.type in ("HDF5Data", "ImageData"):
+            raise Error(
+                f'layer "{layer.name}": a study gives its nets their data, through Data layers'
+            )
+    fields = (("transform_param", "mean_file"), ("infogain_loss_param", "source"))
+    found = ((getattr(layer, block), name) for layer in net.layer for block, name in fields)
+    return [(message, name) for message, name in found if getattr(message, name)]
+
+
 def batch_size(net: Message, phase: int) -> int:
     layers = data_layers(net, phase)
     if len(layers) != 1 or not layers[0].data_param.batch_size:

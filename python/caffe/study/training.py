@@ -1,26 +1,28 @@
 """Trains and scores one run."""
 
 import math
+import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from caffe import _core
 from caffe._core import Error
-from caffe.engine import device, weights
+from caffe.engine import device, kernel_cache, weights
 from caffe.engine.description import Description
 from caffe.engine.net import TEST, TRAIN, Net
 from caffe.engine.plugins import load_plugin
-from caffe.proto import Message, caffe_pb2
+from caffe.engine.scoring import Tally
+from caffe.proto import Message, caffe_pb2, wire
 from caffe.proto.files import Block, parse_text
 from caffe.study.data import StudyData
-from caffe.study.design import Run, digest
-from caffe.study.templates import batch_size, data_layers, epoch_length
+from caffe.study.design import Run, digest, digest_of_files
+from caffe.study.templates import batch_size, data_layers, epoch_length, file_fields
 from caffe.support.errors import at_place
-from caffe.support.files import cache_folder, write_new
+from caffe.support.files import as_file_name, as_text, write_all
 from caffe.training.settings import SolverSettings, check_solver
 from caffe.training.solver import DivergedError, Monitor, Solver
 
@@ -36,27 +38,41 @@ class Result:
     weights: bytes
 
 
-def _load_code(code: dict[str, str]) -> None:
-    """Make the design's layers available on this machine, which may have none of its files."""
-    folder = cache_folder("CAFFE_KERNEL_DIR", "kernels").absolute() / digest(code)
+@dataclass
+class Failure:
+    cause: str
+
+
+def _install(run: Run) -> dict[str, str]:
+    """Put the design's files on this machine, which may have none, and return their paths."""
+    if not run.code and not run.files:
+        return {}
+    folder = kernel_cache.folder_for(digest([run.code, digest_of_files(run.files)]))
+    code = {name: os.fsencode(as_file_name(text)) for name, text in run.code.items()}
+    code |= {name: content for name, content in run.files.items() if name.endswith(".py")}
+    data = {name: folder / digest(name) for name in run.files.keys() - code.keys()}
     with _loading_code:
-        if not code or sys.path[0] == str(folder):
-            return
-        for name, text in code.items():
-            write_new(folder / name, text.encode(), overwrite=True)
-            sys.modules.pop(name.removesuffix(".py"), None)  # an earlier study's, on a worker
-            if name.endswith(".cpp"):
-                load_plugin(folder / name)
-        sys.path.insert(0, str(folder))
+        if sys.path[0] != str(folder):
+            write_all({folder / name: content for name, content in code.items()}, overwrite=True)
+            write_all({path: run.files[name] for name, path in data.items()}, overwrite=True)
+            for name in code:
+                sys.modules.pop(name.removesuffix(".py"), None)  # an earlier study's, on a worker
+                if name.endswith(".cpp"):
+                    load_plugin(folder / name)
+            sys.path.insert(0, str(folder))
+    return {name: as_text(path) for name, path in data.items()}
 
 
 class _Losses(Monitor):
     def __init__(self, cancelled: threading.Event | None) -> None:
         self.total, self.count, self._cancelled = 0.0, 0, cancelled
 
-    def trained(self, solver: Solver, losses: Sequence[float]) -> None:
+    def check_cancelled(self) -> None:
         if self._cancelled and self._cancelled.is_set():
             raise InterruptedError
+
+    def trained(self, solver: Solver, losses: Sequence[float]) -> None:
+        self.check_cancelled()
         self.total, self.count = self.total + sum(losses), self.count + len(losses)
 
     def take_mean(self) -> float:
@@ -69,7 +85,7 @@ class Trainer:
     """A run's solver, and nets that score it on every image of a split exactly once."""
 
     def __init__(self, run: Run, data: StudyData, backend: _core.Backend) -> None:
-        _load_code(run.code)
+        self._paths = _install(run)
         self._run, self._data, self._backend = run, data, backend
         self._scorers: dict[str, list[tuple[Net, int, int]]] = {}
         parse_text(run.cell.solver, "solver", param := caffe_pb2.SolverParameter())
@@ -83,6 +99,8 @@ class Trainer:
 
     def _net(self, phase: int, source: str) -> Message:
         parse_text(self._run.cell.net, "net", net := caffe_pb2.NetParameter())
+        for message, name in file_fields(net):
+            setattr(message, name, self._paths[getattr(message, name)])
         for layer in data_layers(net, phase):
             layer.data_param.source = source
             # Class folders and many arrays come sorted by label.
@@ -109,18 +127,15 @@ class Trainer:
             nets.append((net, batch, len(rows) // batch))
         return self._scorers.setdefault(split, nets)
 
-    def score(self, split: str) -> tuple[float, float]:
+    def score(self, split: str, between: Callable[[], None]) -> tuple[float, float]:
         """Accuracy and loss."""
-        correct, loss = 0, 0.0
+        tally = Tally()
         for net, batch, passes in self.scorers(split):
-            means = net.runner.mean_outputs(passes)
-            correct += round(float(means[_accuracy_output(net)]) * batch * passes)
-            loss += (
-                batch
-                * passes
-                * sum(net.blob_loss_weights[n] * float(v.sum()) for n, v in means.items())
-            )
-        return correct / self._data.size(split), loss / self._data.size(split)
+            tally.add_passes(net.runner, passes, batch, between)
+        name = _accuracy_output(net)
+        accuracy = round(float(tally.totals[name])) / max(float(tally.weights[name]), 1)
+        means = tally.means().items()
+        return accuracy, sum(net.blob_loss_weights[n] * float(v.sum()) for n, v in means)
 
 
 def _accuracy_output(net: Net) -> str:
@@ -155,7 +170,9 @@ def train(
             break
         point = {"epoch": epoch, "train_loss": losses.take_mean()}
         for split in (split for split in data.splits if split != "train"):
-            point[f"{split}_accuracy"], point[f"{split}_loss"] = trainer.score(split)
+            point[f"{split}_accuracy"], point[f"{split}_loss"] = trainer.score(
+                split, losses.check_cancelled
+            )
         if curve and (diverged := not math.isfinite(point["test_loss"])):
             break
         curve.append(point)
@@ -168,7 +185,7 @@ def train(
     weights.assign(values)
     row = {
         "test_accuracy": scored["test_accuracy"],
-        "train_accuracy": trainer.score("train")[0],
+        "train_accuracy": trainer.score("train", losses.check_cancelled)[0],
         "validation_accuracy": scored.get("validation_accuracy"),
         "epoch": scored["epoch"],
         "final_test_accuracy": curve[-1]["test_accuracy"],
@@ -178,10 +195,24 @@ def train(
         "threads": None if backend.is_gpu else 1,
         "seconds": round(time.perf_counter() - start, 2),
     }
-    return Result(row, curve, solver.net.to_proto().SerializeToString())
+    return Result(
+        row, curve, b"".join(wire.sealed(weights.serialised(solver.net.name, solver.net.graph)))
+    )
+
+
+def attempt(
+    run: Run, data: StudyData, backend: _core.Backend, cancelled: threading.Event | None = None
+) -> Result | Failure:
+    try:
+        return train(run, data, backend, cancelled)
+    except Exception as error:  # one run's fault must not cost the others
+        return Failure(str(error) if isinstance(error, Error) else repr(error))
 
 
 def check(run: Run, data: StudyData) -> None:
     """Find a cell's mistakes before anything is trained."""
     with at_place(f'cell "{run.cell.name}"'):
-        Trainer(run, data, _core.cpu_backend())
+        net = Trainer(run, data, _core.cpu_backend()).solver.net
+        net.advice.before_training()
+        size = wire.size_of(weights.serialised(net.name, net.graph))
+        wire.require_fit(size + 16, "its weights", "A study cannot store them")

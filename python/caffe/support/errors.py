@@ -7,6 +7,14 @@ from contextlib import contextmanager
 from caffe._core import Error
 
 
+class FileError(Error, OSError):
+    """Also what pycaffe's programs catch for a file that they cannot use."""
+
+
+class ShapeError(Error, ValueError):
+    """Also what they catch for values that do not fit."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing if none is near."""
     by_case = {choice.lower(): choice for choice in choices}
@@ -25,4 +33,4 @@ def at_place(place: object) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise Error(f"{place}: {error}") from None
+        raise type(error)(f"{place}: {error}") from None

@@ -1,22 +1,33 @@
 """Log lines in glog's format, which the tools that parse Caffe's logs expect."""
 
+import io
 import logging
 import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 
 
-class GlogHandler(logging.Handler):
-    """Writes to whatever sys.stderr is at the time."""
+class LogStream(io.TextIOBase):
+    """Whatever sys.stderr is at the time. What it cannot take is lost, and the run goes on."""
 
+    def write(self, text: str) -> int:
+        with suppress(OSError, ValueError, AttributeError):  # it is full or broken, closed, or None
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        return len(text)
+
+    def isatty(self) -> bool:
+        return bool(sys.stderr and sys.stderr.isatty())
+
+
+class GlogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         time = datetime.fromtimestamp(record.created).strftime("%m%d %H:%M:%S.%f")
         source = f"{threading.get_native_id():5} {record.filename}:{record.lineno}"
-        sys.stderr.write(f"{record.levelname[0]}{time} {source}] {record.getMessage()}\n")
-        sys.stderr.flush()
+        LogStream().write(f"{record.levelname[0]}{time} {source}] {record.getMessage()}\n")
 
 
 _LEVELS = {"1": logging.WARNING, "2": logging.ERROR, "3": logging.CRITICAL}

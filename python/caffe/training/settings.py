@@ -9,7 +9,7 @@ from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block, read_text
 from caffe.proto.upgrade import SOLVER_TYPES, upgrade_solver
 from caffe.support.errors import at_place, suggestion
-from caffe.support.files import StrPath
+from caffe.support.files import StrPath, as_file_name
 from caffe.training.rates import check_policy
 
 
@@ -32,11 +32,11 @@ class SolverSettings:
 
     def path(self, written: str) -> Path:
         if self.param.paths_from_solver_folder:
-            return Path(self.origin.file).parent / written
-        return Path(written)
+            return Path(as_file_name(self.origin.file)).parent / as_file_name(written)
+        return Path(as_file_name(written))
 
     def snapshot_prefix(self) -> str:
-        solver, written = Path(self.origin.file), self.param.snapshot_prefix
+        solver, written = Path(as_file_name(self.origin.file)), self.param.snapshot_prefix
         if not written:
             return str(solver.with_suffix(""))
         prefix = self.path(written)

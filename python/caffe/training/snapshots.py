@@ -7,7 +7,6 @@ import tempfile
 import time
 import zlib
 from collections.abc import Sequence
-from datetime import datetime
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,13 +16,13 @@ from numpy.typing import NDArray
 
 from caffe._core import DivergedError, Error
 from caffe.engine import diagnosis, positions, weights
-from caffe.proto import Message, caffe_pb2
-from caffe.proto.arrays import array_to_blobproto
-from caffe.proto.files import read_binary, write_binary
+from caffe.proto import Message, caffe_pb2, wire
+from caffe.proto.files import read_binary, write_pieces
 from caffe.support.errors import at_place, some_of
-from caffe.support.files import StrPath
-from caffe.support.hdf5 import create_hdf5, is_hdf5, open_hdf5
+from caffe.support.files import StrPath, as_file_name, as_text, folder_for_earlier
+from caffe.support.hdf5 import add_array, create_hdf5, is_hdf5, open_hdf5
 from caffe.support.logs import log
+from caffe.training.prefix_lock import PrefixLock, lock_prefix
 from caffe.training.rates import steps_taken
 
 if TYPE_CHECKING:
@@ -36,19 +35,42 @@ class Snapshots:
         self._folder = Path(f"{prefix}_").parent
         self._run = time.time_ns()
         self._own: set[Path] = set()
-        self._earlier = self._folder / f"before-{datetime.now():%Y%m%d-%H%M%S-%f}"
+        self._earlier = folder_for_earlier(Path(f"{prefix}_"))
+        self._lock: PrefixLock | None = None
 
-    def check_writable(self) -> None:
+    def claim(self, solver: "Solver") -> None:
+        """Makes sure that snapshots can be written and read again, and that nobody else's are."""
+        if self._lock:
+            return
+        if solver.param.snapshot_format != solver.param.HDF5:
+            model = weights.serialised(solver.net.name, solver.net.graph)
+            sizes = (
+                wire.size_of(model) * (1 + solver.param.snapshot_diff),
+                sum(4 * blob.count + 64 for blob in solver.history),
+            )
+            wire.require_fit(max(sizes) + (1 << 16), "a snapshot", "Set snapshot_format: HDF5")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self._folder).close()
+            self._lock = lock_prefix(self._prefix)
         except OSError as error:
             raise Error(f"cannot write snapshots to {self._folder}: {error.strerror}") from None
         except ValueError as error:
             raise Error(f"cannot write snapshots to {self._prefix!r}: {error}") from None
 
-    def save(self, solver: "Solver") -> tuple[Path, Path]:
-        """Returns the files of the weights and the state."""
+    def release(self) -> None:
+        self._lock = None
+
+    def save(self, solver: "Solver", tests: list[positions.Position] | None) -> tuple[Path, Path]:
+        """Returns the files of the weights and the state. `tests` are the test nets' places."""
+        held = self._lock
+        self.claim(solver)
+        try:
+            return self._save(solver, tests or [positions.of(n.runner) for n in solver.test_nets])
+        finally:
+            self._lock = held
+
+    def _save(self, solver: "Solver", tests: list[positions.Position]) -> tuple[Path, Path]:
         param = solver.param
         in_hdf5 = param.snapshot_format == param.HDF5
         stem, suffix = f"{self._prefix}_iter_{solver.iter}", ".h5" * in_hdf5
@@ -60,24 +82,25 @@ class Snapshots:
         (solver.net.save_hdf5 if in_hdf5 else solver.net.save)(model, param.snapshot_diff)
 
         step = steps_taken(param, np.array([max(solver.iter - 1, 0)]))[0]
-        state = caffe_pb2.SolverState(iter=solver.iter, learned_net=str(model), current_step=step)
+        state = caffe_pb2.SolverState(
+            iter=solver.iter, learned_net=as_text(model), current_step=step
+        )
         state.run, state.checksum = self._run, _checksum(solver)
-        for index, net in enumerate([solver.net, *solver.test_nets]):
-            for layer, (seed, passes) in positions.cursors(net.runner).items():
+        for index, (cursors, states) in enumerate([positions.of(solver.net.runner), *tests]):
+            for layer, (seed, passes) in cursors.items():
                 state.cursor.add(net=index, layer=layer, seed=seed, passes=passes)
-            for layer, content in positions.states(net.runner).items():
+            for layer, content in states.items():
                 state.layer_state.add(net=index, layer=layer, state=content)
         log.info("Snapshotting solver state to %s file %s", kind, state_file)
-        history = [blob.data for blob in solver.history]
+        history = [blob.read() for blob in solver.history]
         if in_hdf5:
             _write_hdf5_state(state_file, state, history)
         else:
-            state.history.extend(map(array_to_blobproto, history))
-            write_binary(state_file, state)
+            write_pieces(state_file, wire.extended(state, "history", map(wire.blob, history)))
         return model, state_file
 
     def restore(self, solver: "Solver", state_file: StrPath, strict: bool = False) -> None:
-        """If not `strict`, values that have been changed since get only a warning."""
+        """If `strict`, the weights have to lie beside the state."""
         state, stored_history = _read_state(state_file)
         with at_place(state_file):
             if not state.learned_net or not state.HasField("iter") or state.iter < 0:
@@ -86,7 +109,7 @@ class Snapshots:
                 )
             history = weights.match_blobs(stored_history, solver.history)
             # The weights beside the state come first, since the folder may have been moved.
-            written = Path(os.fsdecode(state.learned_net))
+            written = Path(as_file_name(state.learned_net))
             beside = Path(state_file).parent / written.name
             model = beside if strict or os.path.exists(beside) else written  # noqa: PTH110
             if unfilled := weights.load_weights(model, solver.net.graph):
@@ -103,10 +126,10 @@ class Snapshots:
                 )
             weights.assign(history)
             if state.HasField("checksum") and state.checksum != _checksum(solver):
-                change = f"its values, or those of {model}, are not the ones that were saved"
-                if strict:
-                    raise Error(change)
-                log.warning("%s: %s", state_file, change)
+                raise Error(
+                    f"its values, or those of {model}, are not the ones that were saved. To start "
+                    "from weights that you have changed, give them as weights"
+                )
         solver._core.iteration = state.iter
         self._run = max(self._run, state.run + 1)  # even if this machine's clock is behind
         self._own |= {Path(state_file), model}
@@ -114,7 +137,9 @@ class Snapshots:
     def restore_newest(self, solver: "Solver") -> Path | None:
         name = re.escape(Path(f"{self._prefix}_").name) + r"iter_\d+\."
         files = sorted(self._folder.iterdir()) if self._folder.is_dir() else []
-        for file in files:
+        if files and os.access(self._folder, os.W_OK):
+            self.claim(solver)  # or an unfinished file could be a live run's
+        for file in files if self._lock else ():
             if re.fullmatch(rf"\.{name}.*\.partial", file.name):  # from a process that was killed
                 file.unlink(missing_ok=True)
         states = [file for file in files if re.fullmatch(rf"{name}solverstate(\.h5)?", file.name)]
@@ -149,7 +174,7 @@ def _write_hdf5_state(path: Path, state: Message, history: list[NDArray[np.float
         file["learned_net"] = np.bytes_(state.learned_net.encode() + b"\0")
         group = file.create_group("history")
         for index, values in enumerate(history):
-            group[str(index)] = values
+            add_array(group, str(index), values)
         file["cursors"] = np.frombuffer(state.SerializeToString(), np.uint8)  # and our other fields
 
 
@@ -182,14 +207,14 @@ def _age(path: Path) -> tuple[int, int]:
 def _checksum(solver: "Solver") -> int:
     total = 0
     for blob in chain(*solver.net.params.values(), solver.history):
-        total = zlib.crc32(blob.data.reshape(-1).data, total)
+        total = zlib.crc32(blob.read().reshape(-1).data, total)
     return total
 
 
 def _require_finite(solver: "Solver") -> None:
     """The loss shows a bad update only in the next iteration, which would be too late."""
     layer = next(diagnosis.layers_with_bad_weights(solver.net.graph), None)
-    if layer is not None or not all(np.isfinite(blob.data).all() for blob in solver.history):
+    if layer is not None or not all(np.isfinite(blob.read()).all() for blob in solver.history):
         what = "the last update is" if layer is None else f'the weights of layer "{layer}" are'
         raise DivergedError(
             f"training diverged before iteration {solver.iter}: {what} not finite, so no snapshot "

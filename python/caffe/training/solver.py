@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from caffe import _core
 from caffe._core import DivergedError as DivergedError
-from caffe._core import Error
-from caffe.engine import diagnosis
+from caffe.engine import diagnosis, positions
 from caffe.engine.net import Net
+from caffe.engine.scoring import SLICE_SECONDS, Tally
 from caffe.engine.seeds import next_seed
 from caffe.proto.params import to_params
 from caffe.support.files import StrPath
@@ -26,10 +26,11 @@ from caffe.training import snapshots
 from caffe.training.rates import rates, update_rates
 from caffe.training.settings import SolverSettings
 
-# Python gets control back this often, to answer signals and draw progress.
-_SLICE_SECONDS = 0.1
-
 Scores = dict[str, NDArray[np.float32]]
+
+
+class _StoppedError(Exception):
+    pass
 
 
 class Monitor:
@@ -37,6 +38,9 @@ class Monitor:
 
     def trained(self, solver: "Solver", losses: Sequence[float]) -> None:
         """Called after every few iterations, with the loss of each."""
+
+    def testing(self, solver: "Solver") -> None:
+        """Called after every few batches of a test."""
 
     def tested(self, solver: "Solver", net_index: int, scores: Scores) -> None:
         """Called with the mean of each output of a test net."""
@@ -72,7 +76,9 @@ class Solver:
         self._snapshots = snapshots.Snapshots(settings.snapshot_prefix())
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._slice = 1
-        self._stopping = self._has_checked_folder = False
+        self._stopping = False
+        self._saved_at: int | None = None
+        self._tests_began: list[positions.Position] | None = None  # while they are running
         self._recent_losses: deque[float] = deque(maxlen=param.average_loss)
         self._last_display = (0, time.perf_counter())
         log.info("Solver scaffolding done.")
@@ -99,10 +105,9 @@ class Solver:
         """Returns whether it was asked to stop."""
         param = self.param
         self._recent_losses.clear()
-        self.net.advice.before_forward()
-        if param.snapshot and not self._has_checked_folder:
-            self._snapshots.check_writable()
-            self._has_checked_folder = True
+        self.net.advice.before_training()
+        if param.snapshot:
+            self._snapshots.claim(self)
         while self.iter < end and not self._stopping:
             if self._is_due(param.test_interval) and (self.iter > 0 or param.test_initialization):
                 self._test_all()
@@ -121,6 +126,12 @@ class Solver:
 
     def solve(self, resume_file: StrPath | None = None) -> None:
         """Train up to max_iter."""
+        try:
+            self._solve(resume_file)
+        finally:
+            self._snapshots.release()
+
+    def _solve(self, resume_file: StrPath | None) -> None:
         param = self.param
         log.info("Solving %s", self.net.name)
         log.info("Learning Rate Policy: %s", param.lr_policy)
@@ -128,7 +139,7 @@ class Solver:
             log.info("Restoring previous solver status from %s", resume_file)
             self.restore(resume_file)
         if param.snapshot or param.snapshot_after_train:
-            self._snapshots.check_writable()
+            self._snapshots.claim(self)
         self._last_display = (self.iter, time.perf_counter())
         stopped = self._train_to_the_end()
         if (stopped or param.snapshot_after_train) and not self._is_due(param.snapshot):
@@ -142,22 +153,20 @@ class Solver:
             log.info("Iteration %d, loss = %g", self.iter, statistics.fmean(self._recent_losses))
         if self._is_due(param.test_interval):
             self._test_all()
+        self._stopping = False
         log.info("Optimization Done.")
 
     def _train_to_the_end(self) -> bool:
         first = self.iter
         try:
             return self._train_until(self.param.max_iter)
-        except Error as error:
-            # A bad file or label leaves the weights sound, so the run can resume once it is mended.
+        except DivergedError:
+            raise
+        except BaseException:
+            # A bad file, a fault in a Python layer or Ctrl-C leaves the weights sound.
             wanted = self.param.snapshot or self.param.snapshot_after_train
-            if (
-                wanted
-                and self.iter > first
-                and not self._is_due(self.param.snapshot)
-                and not isinstance(error, DivergedError)
-            ):
-                with contextlib.suppress(Error):
+            if wanted and self.iter not in (first, self._saved_at):
+                with contextlib.suppress(Exception):
                     self.snapshot()
             raise
 
@@ -181,10 +190,13 @@ class Solver:
 
     def test(self, net_index: int = 0) -> Scores:
         """Run a test net for its test_iter batches, and return the mean of each output."""
+        return self._test(net_index, lambda: None)
+
+    def _test(self, net_index: int, between: Callable[[], None]) -> Scores:
         net = self.test_nets[net_index]
         log.info("Iteration %d, Testing net (#%d)", self.iter, net_index)
         net.share_with(self.net)
-        scores = net.runner.mean_outputs(self.param.test_iter[net_index])
+        scores = Tally().add_passes(net.runner, self.param.test_iter[net_index], 1, between).means()
         if self.param.test_compute_loss:
             weights = net.blob_loss_weights
             log.info("Test loss: %g", sum(weights[name] * v.sum() for name, v in scores.items()))
@@ -194,7 +206,8 @@ class Solver:
         return scores
 
     def snapshot(self) -> None:
-        weights_file, state_file = self._snapshots.save(self)
+        weights_file, state_file = self._snapshots.save(self, self._tests_began)
+        self._saved_at = self.iter
         for monitor in self.monitors:
             monitor.saved(self, weights_file, state_file)
 
@@ -230,7 +243,7 @@ class Solver:
             raise DivergedError(
                 f"training diverged: {error} at iteration {self.iter}. {cause}"
             ) from None
-        affordable = int(count * _SLICE_SECONDS / (time.perf_counter() - start))
+        affordable = int(count * SLICE_SECONDS / (time.perf_counter() - start))
         self._slice = min(max(affordable, 1), _core.Solver.MOST_ITERATIONS_PER_RUN)
         self._recent_losses.extend(losses)
         return losses
@@ -253,8 +266,23 @@ class Solver:
         return loss
 
     def _test_all(self) -> None:
-        for index in range(len(self.test_nets)):
-            self.test(index)
+        """Tests that are stopped or snapshotted half-way are run whole on resuming."""
+
+        def between() -> None:
+            for monitor in self.monitors:
+                monitor.testing(self)
+            if self._stopping:
+                raise _StoppedError
+
+        self._tests_began = began = [positions.of(net.runner) for net in self.test_nets]
+        try:
+            for index in range(len(self.test_nets)):
+                self._test(index, between)
+        except _StoppedError:
+            for net, position in zip(self.test_nets, began, strict=True):
+                positions.move(net.runner, position)
+        finally:
+            self._tests_began = None
 
     def _display(self, iteration: int) -> None:
         now, (last_iteration, then) = time.perf_counter(), self._last_display

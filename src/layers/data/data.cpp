@@ -104,7 +104,7 @@ class DataLayer : public Layer {
     require(batch_ > 0, "batch_size is missing or zero");
     const bool shuffles = own.has("shuffle") ? own.flag("shuffle")
                                              : source().sorted_by_class && phase() == Phase::kTrain;
-    order_ = {source().count, shuffles, is_list() ? own.integer("rand_skip") : 0};
+    order_ = {source().count, shuffles, own.integer("rand_skip")};
     create_cursor();
     shape_ = source().shape;
     pixels_ = source().pixels;

@@ -68,9 +68,7 @@ struct ResponseGradient {
 
 class LRNLayer : public Layer {
  public:
-  TypeTraits type_traits() const override {
-    return {.keeps_positions = true, .moves_channels = true};
-  }
+  TypeTraits type_traits() const override { return {.keeps_positions = true}; }
   LayerTraits traits() const override { return {.in_place = true}; }
   OperatorTraits operator_traits() const override {
     return {.same_layout = true, .workspace = count_};

@@ -29,7 +29,6 @@ struct CopyBox {
 // Cuts the first bottom to the size of the second.
 class CropLayer : public Layer {
  public:
-  TypeTraits type_traits() const override { return {.moves_channels = true}; }
   LayerTraits traits() const override { return {.bottoms = {2, 2}, .differentiable_bottoms = 1}; }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {

@@ -49,7 +49,7 @@ class FlattenLayer : public RegroupLayer {
 };
 
 class ReshapeLayer : public RegroupLayer {
-  TypeTraits type_traits() const override { return {.moves_channels = true, .shares_data = true}; }
+  TypeTraits type_traits() const override { return {.shares_data = true}; }
   Shape new_shape(const Shape& input) const override {
     const Params& own = params().message("reshape_param");
     const Index axis = own.integer("axis"), axes = own.integer("num_axes");

@@ -5,7 +5,6 @@ namespace caffe {
 // Slice and Concat move the same runs of floats between a whole and its pieces.
 class PiecewiseLayer : public Layer {
  public:
-  TypeTraits type_traits() const override { return {.moves_channels = true}; }
   OperatorTraits operator_traits() const override { return {.same_layout = axis_ <= 1}; }
 
  protected:

@@ -29,7 +29,6 @@ struct SumTiles {
 
 class TileLayer : public Layer {
  public:
-  TypeTraits type_traits() const override { return {.moves_channels = true}; }
   void reshape(const Blobs& bottom, const Blobs& top) override {
     const Params& own = params().message("tile_param");
     Shape shape = bottom[0]->shape();

@@ -50,6 +50,10 @@ class PythonStep:
         layer.param_str = param.python_param.param_str
         layer.phase = param.phase if param.HasField("phase") else phase
 
+    @property
+    def record_count(self) -> int:
+        return int(vars(self.layer)["count"]) if self.layer.type == "HDF5Data" else 0
+
     def attach(self, spec: _core.LayerSpec, backend: _core.Backend) -> None:
         # Python's collector could not free a cycle that passes through C++.
         step = weakref.proxy(self)

@@ -14,10 +14,11 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
+from caffe._core import Error
 from caffe.study.presets import FACTORS
 from caffe.study.report import anova, figures, paper, tukey, wording
 from caffe.study.report.results import Results, read_results
-from caffe.support.files import write_new
+from caffe.support.files import read_bytes, write_new
 from caffe.support.tables import to_csv
 
 _RIVALS_OF_BASELINES = 5
@@ -206,7 +207,23 @@ def _analyse(results: Results, out: Path) -> dict[str, Any]:
     }
 
 
+def _refuse_other_files(source: Path, out: Path) -> None:
+    """A report replaces only an earlier report."""
+    starts = {
+        "report.html": b"<title>Study: ",
+        "anova.csv": b"term,df,sum_sq",
+        "tukey.csv": b"term",
+    }
+    present = [out / name for name in starts if (out / name).exists()]
+    for file in present:
+        if file.resolve() == source.resolve() or starts[file.name] not in read_bytes(file, 1000):
+            raise Error(f"{file} exists, and is not part of a report. Choose another --out")
+    if not present and out != source / "report" and any(out.glob("plots/*.[ps][dv][fg]")):
+        raise Error(f"{out / 'plots'} has pictures that are not a report's. Choose another --out")
+
+
 def write(source: Path, out: Path, response: str | None, factors: Sequence[str]) -> Path:
+    _refuse_other_files(source, out)
     with matplotlib.rc_context(figures.STYLE):
         context = _analyse(read_results(source, response, factors), out)
     templates = jinja2.Environment(

@@ -49,7 +49,8 @@ def _p_values(ranges: Any, groups: int, df: int) -> Any:
 def compare(runs: pd.DataFrame, response: str, term: Term) -> Comparison | None:
     """None if the groups have no spread to compare against. Unequal sizes follow Kramer."""
     by_group = runs.groupby(list(term), observed=True)[response]
-    groups = by_group.agg(["mean", "count"]).sort_values("mean", ascending=False, kind="stable")
+    groups = by_group.agg(["mean", "count"])
+    groups = groups.iloc[np.argsort(-groups["mean"].to_numpy(), kind="stable")]
     names = np.array([", ".join(np.atleast_1d(key)) for key in groups.index], object)
     means = groups["mean"].to_numpy()
     counts = groups["count"].to_numpy()

@@ -1,0 +1,165 @@
+"""The means of a net's outputs over many batches, in which each item that counts counts alike."""
+
+import time
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caffe._core import Error
+from caffe.engine.graph import Graph, Node
+from caffe.engine.runner import Arrays, Runner
+from caffe.proto import caffe_pb2
+
+# Python gets control back this often, to answer signals and draw progress.
+SLICE_SECONDS = 0.1
+
+_FLOAT32_PASSES = 1024  # how many the device adds up before float64 takes over
+
+Weight = float | NDArray[np.float64]
+
+
+def _ignored_label(node: Node) -> int | None:
+    own = node.param.accuracy_param if node.type == "Accuracy" else node.param.loss_param
+    return int(own.ignore_label) if own.HasField("ignore_label") else None
+
+
+def _is_mean_over_labels(node: Node, top: int) -> bool:
+    """Whether a top is divided by a count of labels that varies from batch to batch."""
+    if node.type == "Accuracy":
+        return top == 1 or _ignored_label(node) is not None
+    loss = node.param.loss_param
+    if loss.HasField("normalization"):
+        is_mean = loss.normalization == caffe_pb2.LossParameter.VALID
+    else:
+        is_mean = loss.normalize if loss.HasField("normalize") else "Sigmoid" not in node.type
+    return is_mean and top == 0 and len(node.bottom) > 1 and _ignored_label(node) is not None
+
+
+def _labelled_outputs(graph: Graph) -> dict[int, tuple[Node, int]]:
+    found = {}
+    for node in graph.nodes:
+        for top, blob in enumerate(node.top):
+            if _is_mean_over_labels(node, top):
+                found[blob] = node, top
+            elif node.is_inserted and node.bottom[0] in found:
+                found[blob] = found[node.bottom[0]]
+    return {blob: found[blob] for blob in graph.outputs if blob in found}
+
+
+def _count_labels(graph: Graph, node: Node, top: int) -> Weight:
+    labels = graph.blobs[node.bottom[1]].read().ravel()
+    counted = labels[labels != _ignored_label(node)]
+    if top == 0:
+        return len(counted)
+    return np.bincount(counted.astype(int), minlength=graph.blobs[node.top[1]].count).astype(float)
+
+
+class Tally:
+    """It can take the batches of several nets with the same outputs."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, NDArray[np.float64]] = {}
+        self.weights: dict[str, Weight] = {}
+
+    def means(self) -> Arrays:
+        return {
+            name: np.asarray(total / np.maximum(self.weights[name], 1), np.float32)
+            for name, total in self.totals.items()
+        }
+
+    def _add(self, name: str, total: NDArray[np.float64], weight: Weight) -> None:
+        if name in self.totals and self.totals[name].shape != total.shape:
+            raise Error(f'the output "{name}" has no mean, since its shape changes between batches')
+        self.totals[name] = self.totals.get(name, 0) + total
+        self.weights[name] = self.weights.get(name, 0) + weight
+
+    def add_last_pass(self, graph: Graph, items: int = 1) -> None:
+        labelled = _labelled_outputs(graph)
+        for blob in graph.outputs:
+            name, values = graph.blob_names[blob], graph.blobs[blob].read().astype(float)
+            weight = _count_labels(graph, *labelled[blob]) if blob in labelled else items
+            usual = self.totals.get(name, values)
+            if values.ndim and len(values) == items < len(usual):
+                continue  # a short batch has no value for the later places of a whole one
+            self._add(name, values * weight, weight)
+
+    def add_passes(
+        self,
+        runner: Runner,
+        passes: int,
+        items: int = 1,
+        between: Callable[[], None] = lambda: None,
+    ) -> "Tally":
+        """Each pass has so many `items`. `between` is called every few passes, and may raise."""
+        graph = runner.graph
+        labels = [node.bottom[1] for node, _ in _labelled_outputs(graph).values()]
+        if labels or runner.needs_python:
+            for _ in range(passes):
+                between()
+                runner.forward(wanted=labels)
+                self.add_last_pass(graph, items)
+            return self
+        for first in range(0, passes, _FLOAT32_PASSES):
+            count = min(passes - first, _FLOAT32_PASSES)
+            sums = _sum_outputs(runner, count, between)
+            for blob in graph.outputs:
+                own, sums = np.split(sums, [graph.blobs[blob].count])
+                total = own.reshape(graph.blobs[blob].shape) * items
+                self._add(graph.blob_names[blob], total, count * items)
+        return self
+
+
+def _sum_outputs(runner: Runner, passes: int, between: Callable[[], None]) -> NDArray[np.float64]:
+    """The sums stay on the device, so their bits do not depend on how the passes are sliced."""
+    done, sums = 0, list[float]()
+    while done < passes:
+        between()
+        count, start = min(runner.passes_in_a_slice, passes - done), time.perf_counter()
+        sums = runner.core.sum_outputs(count, done > 0)
+        runner.passes_in_a_slice = int(count * SLICE_SECONDS / (time.perf_counter() - start)) + 1
+        done += count
+    return np.array(sums, float)
+
+
+def _sources(runner: Runner) -> list[Node]:
+    return [runner.graph.nodes[index] for index in runner.record_counts]
+
+
+def size_of_data(runner: Runner) -> tuple[int, int] | None:
+    """The records and the batch size, if the net's sources have an end and agree on them."""
+    sizes = {
+        (runner.record_counts[node.index], runner.graph.blobs[node.top[0]].shape[0])
+        for node in _sources(runner)
+    }
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _forward_short_batch(runner: Runner, items: int) -> None:
+    sources = _sources(runner)
+    for node in sources:
+        runner.forward(node.index, node.index)
+        for blob in (runner.graph.blobs[top] for top in node.top):
+            kept = blob.data[:items].copy()
+            blob.reshape(*kept.shape)
+            blob.data[...] = kept
+    for before, after in pairwise([-1, *(node.index for node in sources), runner.last + 1]):
+        if before + 1 < after:
+            runner.forward(before + 1, after - 1)
+
+
+def each_batch_once(runner: Runner, records: int, batch: int) -> Iterator[int]:
+    """Runs a new net over its data, and gives the size of each batch. The last may be short."""
+    for _ in range(records // batch):
+        runner.forward()
+        yield batch
+    if rest := records % batch:
+        try:
+            _forward_short_batch(runner, rest)
+        except Error as error:
+            raise Error(
+                f"the last {rest} of {records} records cannot be run: {error}. Choose a batch_size "
+                "that divides them, or give --iterations"
+            ) from None
+        yield rest
