@@ -36,12 +36,19 @@ def _at_full_depth(stored: NDArray[Any], colour: bool | None) -> NDArray[np.floa
 
     full = np.iinfo(stored.dtype).max if stored.dtype.kind in "iu" else 1
     image = np.atleast_3d(stored).astype(np.float32) / np.float32(full / 255)
-    if image.shape[2] in (2, 4):
+    if image.shape[2] == 4:
         image, opacity = image[..., :-1], image[..., -1:] / 255
         image = image * opacity + 255 * (1 - opacity)
     if colour is not None and image.shape[2] != (3 if colour else 1):
         return np.asarray(cv2.cvtColor(image, cv2.COLOR_GRAY2BGR if colour else cv2.COLOR_BGR2GRAY))
     return image
+
+
+def _may_be_turned(content: bytes) -> bool:
+    """Whether a PNG or WebP has room for an orientation, which an unchanged read leaves out."""
+    if content.startswith(b"\x89PNG"):
+        return b"eXIf" in content[: content.find(b"IDAT")]
+    return content[8:16] == b"WEBPVP8X"
 
 
 def decode(content: bytes, colour: bool | None, size: tuple[int, int] = (0, 0)) -> NDArray[Any]:
@@ -59,10 +66,12 @@ def decode(content: bytes, colour: bool | None, size: tuple[int, int] = (0, 0)) 
         keeps_alpha = colour is None and channels == 4
         image = (image / 257).astype(np.float32) if keeps_alpha else _at_full_depth(image, colour)
     elif colour is not None and not is_jpeg:
-        if channels in (2, 4) and image[..., -1].min() < 255:
+        if channels == 4 and cv2.extractChannel(image, 3).min() < 255:
             image = _at_full_depth(image, colour).round().astype(np.uint8)
-        elif channels != (3 if colour else 1) or b"eXIf" in content or b"EXIF" in content:
+        elif _may_be_turned(content) or (channels > 1 and not colour):
             image = _read(content, flags[colour])
+        elif colour and channels != 3:
+            image = cv2.cvtColor(image, cv2.COLOR_GRAY2BGR if channels == 1 else cv2.COLOR_BGRA2BGR)
     if all(size):
         _check_size(*size)
         image = cv2.resize(image, size[::-1])

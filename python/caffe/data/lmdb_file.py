@@ -8,11 +8,14 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from caffe._core import Error
 
@@ -24,7 +27,8 @@ _MOST_DEPTH = 32
 _ATTEMPTS = 10
 
 _META = struct.Struct("<II16xI44x4xHH24xQQQQ")
-_NODE = struct.Struct("<IHH")  # a value's size or a child's page, flags, and the key's size
+_PAGE = {1: struct.Struct("<Q2xHH"), 3: struct.Struct("<Q10xHH")}  # number, flags, end of offsets
+_NODE = struct.Struct("<IHH")  # of a leaf: the value's size, flags and the key's size
 
 
 @dataclass(frozen=True)
@@ -77,55 +81,66 @@ class LmdbFile:
             raise Error(f"the LMDB {self._path} is cut short")
         if tree.depth > _MOST_DEPTH or tree.count > size // 8:
             raise self._damaged()
-        self._tree, self._indexed = tree, 0
-        self._places = np.empty((tree.count, 4), np.int64)  # the key's and value's offset and size
+        self._tree = tree
+        self._places = array("q")  # each record's key offset and size, and value offset and size
         self._pending = [(tree.root, 1)]  # pages and their depths, the next one last
 
-    def _nodes(self, number: int, kind: int) -> Iterator[tuple[bytes, int, int, int, int]]:
-        """The page, and each node's key offset, number, flags and key size."""
+    def _page(self, number: int, kind: int) -> tuple[bytes, list[int]]:
+        """And where its nodes start."""
         tree, header = self._tree, _HEADER_BYTES[self._tree.version]
         if not 2 <= number < tree.pages:
             raise self._damaged()
         page = os.pread(self._file, tree.page_bytes, number * tree.page_bytes)
         base = header if tree.version > 1 else 0
-        flags, end = struct.unpack_from("<HH", page, header - 6)
+        own_number, flags, end = _PAGE[tree.version].unpack_from(page)
         count = (end + base - header) // 2
-        if int.from_bytes(page[:8], "little") != number or flags & 0x6F != kind or count < 1:
+        if own_number != number or flags & 0x6F != kind or count < 1:
             raise self._damaged()
-        for offset in struct.unpack_from(f"<{count}H", page, header):
-            low, high, key_size = _NODE.unpack_from(page, base + offset)
-            yield page, base + offset + _NODE.size, low, high, key_size
+        return page, [base + offset for offset in struct.unpack_from(f"<{count}H", page, header)]
 
     def _index_page(self, number: int, depth: int) -> None:
         tree, start = self._tree, number * self._tree.page_bytes
+        page, nodes = self._page(number, _BRANCH if depth < tree.depth else _LEAF)
         if depth < tree.depth:
-            children = [low | high << 32 for _, _, low, high, _ in self._nodes(number, _BRANCH)]
-            self._pending[-1:] = [(child, depth + 1) for child in reversed(children)]
+            children = (int.from_bytes(page[node : node + 6], "little") for node in reversed(nodes))
+            self._pending[-1:] = [(child, depth + 1) for child in children]
             return
-        places = []
-        for page, key, size, flags, key_size in self._nodes(number, _LEAF):
-            value, end = key + key_size + (key_size & (tree.version > 1)), tree.page_bytes
+        places, pads_keys = [], tree.version > 1
+        for node in nodes:
+            size, flags, key_size = _NODE.unpack_from(page, node)
+            value, end = node + 8 + key_size + (key_size & pads_keys), tree.page_bytes
             if flags & _ON_OWN_PAGES:
                 first = int.from_bytes(page[value : value + 8], "little")
                 value = first * tree.page_bytes + _HEADER_BYTES[tree.version] - start
                 end = tree.pages * tree.page_bytes - start
             if value + size > end:
                 raise self._damaged()
-            places.append((start + key, key_size, start + value, size))
-        self._places[self._indexed : self._indexed + len(places)] = places
-        self._indexed += len(places)
+            places += start + node + 8, key_size, start + value, size
+        self._places.extend(places)
         self._pending.pop()
-        if self._indexed == tree.count and self._pending:
-            raise self._damaged()
 
-    def _locate(self, indices: Sequence[int], column: int) -> tuple[_Tree, list[list[int]]]:
-        last = max(indices, default=-1)
+    def _locate(self, indices: Sequence[int], column: int) -> tuple[_Tree, NDArray[np.int64]]:
+        needed, whole = 4 * (max(indices, default=-1) + 1), 4 * self._tree.count
         try:
-            while self._indexed <= last:
+            while len(self._places) < needed:
                 self._index_page(*self._pending[-1])
-        except (struct.error, IndexError, ValueError):
+        except (struct.error, IndexError, OverflowError):
             raise self._damaged() from None
-        return self._tree, self._places[list(indices), column : column + 2].tolist()
+        if len(self._places) + bool(self._pending) > whole > 0:
+            raise self._damaged()
+        table = np.frombuffer(self._places, np.int64).reshape(-1, 4)
+        return self._tree, table[list(indices), column : column + 2]
+
+    def _fetch(self, places: NDArray[np.int64]) -> list[bytes]:
+        starts, sizes = places.T
+        first, end = int(starts.min(initial=1 << 62)), int((starts + sizes).max(initial=0))
+        if not 0 < end - first <= 2 * sizes.sum() <= 4096 * 2 * len(sizes):
+            return list(map(os.pread, repeat(self._file), sizes.tolist(), starts.tolist()))
+        run = os.pread(self._file, end - first, first)  # of small neighbours
+        return [
+            run[at : at + size]
+            for at, size in zip((starts - first).tolist(), sizes.tolist(), strict=True)
+        ]
 
     def _is_intact(self, tree: _Tree) -> bool:
         """A writer may reuse a tree's pages once it has committed twice more."""
@@ -144,7 +159,7 @@ class LmdbFile:
                     if self._is_intact(self._tree):
                         raise
                     continue
-            found = [os.pread(self._file, size, offset) for offset, size in places]
+            found = self._fetch(places)
             if self._is_intact(tree):
                 return found
         raise Error(f"the LMDB {self._path} is being rewritten too fast to be read")

@@ -15,7 +15,7 @@ from caffe.proto import Message, caffe_pb2, wire
 from caffe.proto.arrays import blobproto_to_array, has_old_shape
 from caffe.proto.files import read_binary
 from caffe.support.errors import at_place, some_of
-from caffe.support.files import StrPath
+from caffe.support.files import StrPath, as_text
 from caffe.support.hdf5 import add_array, create_hdf5, is_hdf5, open_hdf5
 from caffe.support.logs import log
 
@@ -76,7 +76,7 @@ def stored_in(layers: Iterable[Message]) -> dict[str, list[Stored | None]]:
     for layer in layers:
         with at_place(f'layer "{layer.name}"'):
             if layer.blobs:
-                stored[os.fsdecode(layer.name)] = list(map(Stored.of, layer.blobs))
+                stored[as_text(os.fsdecode(layer.name))] = list(map(Stored.of, layer.blobs))
     return stored
 
 

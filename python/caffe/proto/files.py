@@ -2,6 +2,7 @@
 
 import io
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from google.protobuf import text_format
@@ -98,13 +99,15 @@ def to_text(message: Message) -> str:
 
 def read_binary(path: StrPath, message: Message, may_be_cut: bool = False) -> Message:
     content, kind = read_bytes(path), f"a binary {message.DESCRIPTOR.name}"
+    with ThreadPoolExecutor(1) as beside:
+        checked = beside.submit(wire.check_seal, content, may_be_cut)
+        try:
+            message.ParseFromString(content)
+        except DecodeError:
+            other = not_a(kind, content) or f"is damaged, cut short or not {kind}"
+            raise Error(f"{path} {other}") from None
     with at_place(path):
-        wire.check_seal(content, may_be_cut)
-    try:
-        message.ParseFromString(content)
-    except DecodeError:
-        other = not_a(kind, content) or f"is damaged, cut short or not {kind}"
-        raise Error(f"{path} {other}") from None
+        checked.result()
     # Another protobuf format may parse, as fields that are all unknown.
     if not message.ListFields() and (other := not_a(kind, content)):
         raise Error(f"{path} {other}")
