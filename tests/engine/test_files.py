@@ -22,7 +22,7 @@ from caffe.cli import main
 from caffe.proto import caffe_pb2, wire
 from caffe.support.cores import usable_cores
 from caffe.support.logs import log
-from support import GAUSSIAN, inputs, net_from, solver_from, write
+from support import GAUSSIAN, inputs, net_from, run_python, solver_from, write
 
 
 def chain(*names):
@@ -162,6 +162,27 @@ def test_a_file_of_another_kind_is_called_what_it_is(content, kind):
         net_from(chain("a")).copy_from("file")
     with pytest.raises(caffe.Error, match=kind):
         caffe.Net("file", caffe.TEST)
+
+
+@pytest.mark.parametrize(("arguments", "message"), [
+    ("test --model net.prototxt --weights s_iter_1.solverstate", "is a solver state, not a caffemodel"),
+    ("train --solver solver.prototxt --snapshot s_iter_1.caffemodel", "is a caffemodel, not a solver state"),
+    ("train --solver net.prototxt", '"layer" belongs in a net'),
+    ("time --model solver.prototxt", '"net" belongs in a solver'),
+    ("study run mnist --out o --data s_iter_1.caffemodel", "is a caffemodel, not an .npz file"),
+])  # fmt: skip
+def test_caffes_own_files_in_the_wrong_place_are_named(arguments, message, capsys):
+    solver_from(
+        chain("a"), 'base_lr: 1 lr_policy: "fixed" max_iter: 1 snapshot_prefix: "s"'
+    ).solve()
+    assert main(arguments.split()) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("variable", ["CAFFE_NUM_THREADS", "CAFFE_PRECISION", "CAFFE_CHECK"])
+def test_a_mistyped_variable_is_one_line(variable):
+    result = run_python("-m", "caffe", "device_query", **{variable: "x"})
+    assert result.returncode == 1 and result.stderr.startswith(f'caffe: {variable} is "x"')
 
 
 @pytest.mark.parametrize("save", ["save", "save_hdf5"])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from caffe._core import Error
 from caffe.cli.arguments import parse
+from caffe.engine.device import check_settings
 from caffe.engine.plugins import load_plugin
 from caffe.support.logs import LogStream
 
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with _unwinding_when_killed():
             options = parse(sys.argv[1:] if arguments is None else arguments)
+            check_settings()
             for plugin in getattr(options, "plugin", ()):
                 load_plugin(plugin)
             options.run(options)

@@ -105,7 +105,7 @@ class LmdbFile:
             children = (int.from_bytes(page[node : node + 6], "little") for node in reversed(nodes))
             self._pending[-1:] = [(child, depth + 1) for child in children]
             return
-        places, pads_keys = [], tree.version > 1
+        places, pads_keys = list[int](), tree.version > 1
         for node in nodes:
             size, flags, key_size = _NODE.unpack_from(page, node)
             value, end = node + 8 + key_size + (key_size & pads_keys), tree.page_bytes

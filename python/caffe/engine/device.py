@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING
@@ -17,6 +17,8 @@ from caffe.support.logs import log
 
 if TYPE_CHECKING:
     from caffe.engine.selfcheck import Gpu
+
+_MOST_THREADS = 1024
 
 _use_gpu = False
 _ordinal = 0
@@ -37,13 +39,17 @@ def set_num_threads(threads: int) -> None:
     _core.set_cpu_threads(threads)
 
 
-def _default_threads() -> int:
+def _chosen_threads() -> int | None:
     value = os.environ.get("CAFFE_NUM_THREADS")
-    if not value:
-        return usable_cores()
-    if not value.isdecimal():
-        raise Error(f'CAFFE_NUM_THREADS is "{value}", but it must be a number of threads')
-    return int(value)
+    if value and not (value.isdecimal() and 1 <= int(value) <= _MOST_THREADS):
+        raise Error(f'CAFFE_NUM_THREADS is "{value}", but it must be 1 to {_MOST_THREADS}')
+    return int(value) if value else None
+
+
+def check_settings() -> None:
+    """A mistyped variable is refused even where it would not be used."""
+    _chosen_threads()
+    _gpu_settings()
 
 
 def gpu_properties(ordinal: int) -> _core.GpuProperties:
@@ -94,7 +100,7 @@ def has_gpu(ordinal: int = 0) -> bool:
 
 
 def backend() -> _core.Backend:
-    _gpu_settings()  # a mistyped one is refused on any device
+    check_settings()
     return _override.get() or (gpu_backend(_ordinal) if _use_gpu else _core.cpu_backend())
 
 
@@ -151,4 +157,5 @@ def set_device(device_id: int) -> None:
     _select(_use_gpu, device_id)
 
 
-set_num_threads(_default_threads())
+with suppress(Error):  # the first net or command reports it
+    set_num_threads(_chosen_threads() or min(usable_cores(), _MOST_THREADS))

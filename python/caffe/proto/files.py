@@ -17,6 +17,9 @@ from caffe.support.files import StrPath, as_text, read_bytes, read_utf8, replaci
 MOST_NESTING = 32
 MOST_LAYERS = 100_000
 
+_BINARY_KINDS = {"NetParameter": "a caffemodel", "SolverState": "a solver state"}
+_TEXT_KINDS = {"NetParameter": "a net", "SolverParameter": "a solver"}
+
 _TOKEN = re.compile(r"""\#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\w+|[{}<>\n]""")
 
 
@@ -69,6 +72,9 @@ def _explain(error: text_format.ParseError, file: str) -> str:
         owner, name = unknown.groups()
         fields = getattr(caffe_pb2, owner).DESCRIPTOR.fields_by_name
         cause = f'{owner} has no field "{name}"{suggestion(name, fields)}'
+        for other, kind in _TEXT_KINDS.items() if owner in _TEXT_KINDS else ():
+            if name in getattr(caffe_pb2, other).DESCRIPTOR.fields_by_name:
+                cause = f'"{name}" belongs in {kind}, but this file is read as {_TEXT_KINDS[owner]}'
     return f"{file}:{error.GetLine()}: {cause}" if error.GetLine() else f"{file}: {cause}"
 
 
@@ -98,7 +104,8 @@ def to_text(message: Message) -> str:
 
 
 def read_binary(path: StrPath, message: Message, may_be_cut: bool = False) -> Message:
-    content, kind = read_bytes(path), f"a binary {message.DESCRIPTOR.name}"
+    content, name = read_bytes(path), message.DESCRIPTOR.name
+    kind = _BINARY_KINDS.get(name, f"a binary {name}")
     with ThreadPoolExecutor(1) as beside:
         checked = beside.submit(wire.check_seal, content, may_be_cut)
         try:

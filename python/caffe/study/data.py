@@ -15,6 +15,7 @@ from caffe._core import ColourOrder, Error
 from caffe.data import catalogue, folders, images, named, sources
 from caffe.data.readers import DatabaseReader
 from caffe.support.errors import at_place, suggestion
+from caffe.support.file_kinds import not_a
 from caffe.support.files import read_bytes
 
 Split = tuple[NDArray[Any], NDArray[Any]]
@@ -97,6 +98,9 @@ def _read_npz(path: Path) -> dict[str, Split]:
         "train": [("x_train", "y_train"), ("x", "y"), ("images", "labels")],
         "test": [("x_test", "y_test")],
     }
+    if not zipfile.is_zipfile(path):
+        other = not_a("an .npz file", read_bytes(path, 2000))
+        raise Error(f"{path} {other or 'is cut short, or not an .npz file'}")
     with at_place(path):
         try:
             with np.load(path) as file:

@@ -19,6 +19,8 @@ _KINDS = [
     (rb"\x89HDF", "an HDF5 file", ""),
     (rb"\x89PNG|\xff\xd8\xff", "an image", ""),
     (rb"\x08[\x03-\x0f](\x12.(pytorch|tf2onnx|onnx|keras|qcaffe)|:)", "an ONNX model", ""),
+    (rb"\x08[\x80-\xff]*.\x12.[^\0]*\.caffemodel", "a solver state", "It goes with --snapshot"),
+    (rb"\xc2\x3e\x0c|(\n.[ -~]*)?\xa2\x06", "a caffemodel", "It goes with --weights"),
     (rb"version https://git-lfs", "a Git LFS pointer", "Run git lfs pull"),
     (rb"\s*<(?i:!doctype html|html)", "a web page", "Download the raw file"),
     (rb"\xff\xfe|\xfe\xff", "UTF-16 text", ""),
