@@ -79,10 +79,10 @@ def test_a_shuffled_epoch_unpacks_a_compressed_file_once(room, monkeypatch):
     assert sorted(epoch) == list(range(100)) != list(epoch) and len(calls) == 1
 
 
-def first_batch(layer, **settings):
+def first_batch(layer, phase=caffe.TEST, **settings):
     spec = caffe.NetSpec()
     spec.x, spec.label = getattr(L, layer)(batch_size=2, ntop=2, **settings)
-    return net_from(spec, caffe.TEST).forward()["x"]
+    return net_from(spec, phase).forward()["x"]
 
 
 def converted(*flags):
@@ -94,6 +94,7 @@ def converted(*flags):
 READERS = {
     "folder": lambda: first_batch("Data", source="set/train"),
     "resized": lambda: first_batch("Data", source="set/train", transform_param={"crop_size": 2, "resize_shorter_side": 2}),
+    "streamed": lambda: first_batch("Data", caffe.TRAIN, source="set/train", shuffle=False, transform_param={"crop_size": 2, "resize_shorter_side": 2}),
     "list": lambda: first_batch("ImageData", source="list"),
     "grey list": lambda: first_batch("ImageData", source="list", is_color=False),
     "raw": converted,

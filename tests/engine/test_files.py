@@ -22,7 +22,7 @@ from caffe.cli import main
 from caffe.proto import caffe_pb2, wire
 from caffe.support.cores import usable_cores
 from caffe.support.logs import log
-from support import GAUSSIAN, inputs, net_from, run_python, solver_from, write
+from support import GAUSSIAN, ROOT, inputs, net_from, run_python, solver_from, write
 
 
 def chain(*names):
@@ -49,7 +49,7 @@ def disk_of(size):
 
 @pytest.mark.parametrize("save", ["save", "save_hdf5"])
 def test_any_layer_name_comes_back(save):
-    net = net_from(chain("/fc/Gemm", "a", "a/0", "a/b", "a//b", "b/", ".", "./c", "..", "7", "é 层", "%"))  # fmt: skip
+    net = net_from(chain("/fc/Gemm", "a", "a/0", "a/b", "a//b", "b/", ".", "./c", "..", "7", "é 层", "%", "a\0b"))  # fmt: skip
     getattr(net, save)("w")
     assert values(caffe.Net("net.prototxt", "w", caffe.TEST)) == values(net)
 
@@ -123,7 +123,9 @@ def test_a_hole_in_loaded_weights_stops_a_prediction_until_it_is_filled(kind):
     spec = chain("a")
     spec.hole = getattr(L, kind)(spec.y0, **{"num_output": 3} if kind == "InnerProduct" else {})
     spec.b = L.InnerProduct(spec.hole, num_output=3)
-    (net := net_from(spec, caffe.TEST)).copy_from("w")
+    (net := net_from(spec, caffe.TEST)).forward()
+    net.copy_from("w")
+    net.forward(end="a")
     with pytest.raises(caffe.Error, match=r'layer "hole".*loaded weights lack'):
         net.forward()
     for blob in net.params["hole"]:
@@ -136,10 +138,13 @@ def test_a_hole_in_loaded_weights_stops_a_prediction_until_it_is_filled(kind):
 def test_zero_weights_train_only_where_they_can_learn(between, learns, second):
     spec = inputs(x=(2, 3))
     spec.a = L.InnerProduct(spec.x, num_output=3)
-    spec.b = L.InnerProduct(getattr(L, between)(spec.a, in_place=True), num_output=1, **second)
+    spec.dropped = L.Dropout(spec.a, dropout_ratio=0)
+    spec.b = L.InnerProduct(
+        getattr(L, between)(spec.dropped, in_place=True), num_output=1, **second
+    )
     spec.loss = L.Reduction(spec.b, loss_weight=1)
     solver = solver_from(spec, 'base_lr: 1 lr_policy: "fixed"')
-    solver.net.blobs["x"].data[...] = 1
+    solver.net.forward(x=np.ones((2, 3)))
     if not (learns and second):
         with pytest.raises(caffe.Error, match='layer "a": it has no weight_filler'):
             solver.step(1)
@@ -233,7 +238,7 @@ def test_a_killed_command_leaves_no_litter():
         while not any(Path("out").glob("*/*/data.mdb")) and process.poll() is None:
             time.sleep(0.01)
         process.terminate()
-    assert process.returncode == 128 + signal.SIGTERM and not any(Path("out").iterdir())
+    assert process.returncode == -signal.SIGTERM and not any(Path("out").iterdir())
 
 
 def test_comments_and_file_names_may_hold_any_bytes():
@@ -326,3 +331,10 @@ def test_net_spec_takes_names_and_arrays_and_blames_the_right_layer():
 def test_a_setting_that_a_layer_cannot_apply_is_refused(kind, setting):
     with pytest.raises(caffe.Error, match=f"{kind} cannot apply"):
         net_from(f'layer {{ name: "x" type: "{kind}" top: "x" {setting} }}')
+
+
+@pytest.mark.parametrize("suffix", ["caffemodel", "h5"])
+def test_checksummed_weights_of_format_1_still_load(suffix):
+    net = net_from(chain("/fc/Gemm"))
+    net.copy_from(ROOT / f"tests/stored/format_1_sealed.{suffix}")
+    assert values(net) == [np.arange(9).reshape(3, 3).tolist(), [0, 0, 0]]

@@ -296,3 +296,24 @@ def test_a_snapshot_that_fails_its_checksum_is_not_resumed():
     solver.net.save("run/snapshots/model_iter_10.caffemodel")
     with pytest.raises(caffe.Error, match="not the ones that were saved"):
         solver.restore("run/snapshots/model_iter_10.solverstate")
+
+
+def test_data_that_is_not_finite_costs_no_training():
+    spec = caffe.NetSpec()
+    spec.x, spec.y = L.MemoryData(batch_size=1, channels=1, height=1, width=1, ntop=2)
+    spec.loss = L.EuclideanLoss(L.InnerProduct(spec.x, num_output=1), spec.y)
+    solver = solver_from(spec, 'base_lr: 0.1 lr_policy: "fixed" max_iter: 9')
+    solver.net.set_input_arrays(np.reshape([1, 1, 1, np.nan], (4, 1, 1, 1)), np.ones(4))
+    with pytest.raises(caffe.DivergedError, match="The data of MemoryData"):
+        solver.solve()
+    assert solver.resume().name == "solver_iter_3.solverstate"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_ends_a_script_only_after_a_snapshot(number):
+    code = f"""import caffe, signal
+solver = caffe.get_solver("{project("run", snapshot=0)}")
+solver.add_callback(lambda: solver.iter == 3 and signal.raise_signal({int(number)}), lambda: None)
+solver.solve()"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == -number
+    assert len(list(Path("run/snapshots").glob("*.solverstate"))) == 1

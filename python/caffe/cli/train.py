@@ -11,6 +11,7 @@ from caffe.cli.devices import choose_device
 from caffe.cli.flags import listed, required
 from caffe.proto import caffe_pb2
 from caffe.support.logs import LogStream, log
+from caffe.support.signals import FATAL
 from caffe.training.settings import SolverSettings
 from caffe.training.solver import Monitor, Solver
 
@@ -85,10 +86,9 @@ def train(options: argparse.Namespace) -> None:
             solver.net.copy_from(file)
         if display:
             display.follow(solver, device)
-        effects = {
+        effects = dict.fromkeys(FATAL, "stop") | {
             signal.SIGINT: options.sigint_effect,
             signal.SIGHUP: options.sighup_effect,
-            signal.SIGTERM: "stop",
         }
         log.info("Starting Optimization")
         with _handling_signals(solver, effects):

@@ -11,6 +11,7 @@ from caffe.support.file_kinds import not_a
 from caffe.support.files import read_lines
 
 MOST_RESIZED_PIXELS = 1 << 26
+JPEG_START = b"\xff\xd8"
 
 
 def _check_size(height: int, width: int) -> None:
@@ -59,7 +60,7 @@ def decode(content: bytes, colour: bool | None, size: tuple[int, int] = (0, 0)) 
     import cv2
 
     flags = {True: cv2.IMREAD_COLOR, False: cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}
-    is_jpeg = content.startswith(b"\xff\xd8")  # which has neither depth nor transparency
+    is_jpeg = content.startswith(JPEG_START)  # which has neither depth nor transparency
     image = _read(content, flags[colour if is_jpeg else None])
     channels = np.atleast_3d(image).shape[2]
     if image.dtype != np.uint8:

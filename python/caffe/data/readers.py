@@ -25,9 +25,14 @@ class Reader(Protocol):
     count: int
     colour: ColourOrder
     decodes: bool
+    may_be_deep: bool  # whether a later image may have more bits than the first
 
     def read(self, index: int) -> Record: ...
     def describe(self, index: int) -> str: ...
+
+
+def _any_may_be_deep(files: Sequence[tuple[str, int]]) -> bool:
+    return not all(name.lower().endswith((".jpg", ".jpeg")) for name, _ in files)
 
 
 class DatabaseReader:
@@ -36,6 +41,7 @@ class DatabaseReader:
         self._source, self.count = source, self._database.count
         first = self._datum(0)
         self.decodes: bool = first.encoded
+        self.may_be_deep = bool(first.encoded and not first.data.startswith(images.JPEG_START))
         # Raw records do not give their colour order, but the keys show which tool wrote them.
         key, shape = self._database.key(0), (first.channels, first.height, first.width)
         self.colour = ColourOrder.UNKNOWN
@@ -96,7 +102,7 @@ class ImageListReader:
         if bool(param.new_height) != bool(param.new_width):
             raise Error("give both new_height and new_width, or neither")
         self._param, self._entries = param, images.read_image_list(as_file_name(param.source))
-        self.count = len(self._entries)
+        self.count, self.may_be_deep = len(self._entries), _any_may_be_deep(self._entries)
 
     def describe(self, index: int) -> str:
         return images.locate(as_file_name(self._param.root_folder), self._entries[index][0])
@@ -113,6 +119,7 @@ class FolderReader:
 
     def __init__(self, listing: Listing, grey: bool = False) -> None:
         self._listing, self._grey, self.count = listing, grey, len(listing.files)
+        self.may_be_deep = _any_may_be_deep(listing.files)
 
     def describe(self, index: int) -> str:
         return f"{self._listing.root}/{self._listing.files[index][0]}"
@@ -125,7 +132,7 @@ class FolderReader:
 
 
 class ArrayReader:
-    colour, decodes = ColourOrder.RGB, False
+    colour, decodes, may_be_deep = ColourOrder.RGB, False, False
 
     def __init__(self, name: str, pixels: NDArray[Any], labels: NDArray[Any]) -> None:
         self._name, self.pixels, self.labels, self.count = name, pixels, labels, len(labels)

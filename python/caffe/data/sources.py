@@ -112,6 +112,12 @@ class _Batches:
         return records
 
 
+def _stream(batches: _Batches, reader: Reader, any_shape: bool = False) -> _core.Records:
+    if reader.may_be_deep:
+        batches.dtype = np.dtype(np.float32)
+    return batches.records(any_shape)
+
+
 def _make_resident(batches: _Batches) -> _core.Records:
     try:
         (records := batches.records()).make_resident()
@@ -165,7 +171,7 @@ def _read_records(layer: Message, cropping: Cropping) -> tuple[_core.Records, bo
     if cropping.resizes:
         cropped = _Batches(reader, cropping)
         is_kept = not cropping.at_random and cropped.fit_memory
-        return _make_resident(cropped) if is_kept else cropped.records(), False
+        return _make_resident(cropped) if is_kept else _stream(cropped, reader), False
     if isinstance(reader, ArrayReader):
         return records_of(reader.pixels, reader.labels, reader.colour), True
     batch = (layer.image_data_param if layer.type == "ImageData" else layer.data_param).batch_size
@@ -176,8 +182,8 @@ def _read_records(layer: Message, cropping: Cropping) -> tuple[_core.Records, bo
         with contextlib.suppress(*[_UnequalShapesError] if crops or batch == 1 else []):
             return _make_resident(whole), True
     if crops:
-        return _Batches(reader, cropping).records(), False
-    return whole.records(any_shape=batch == 1), False
+        return _stream(_Batches(reader, cropping), reader), False
+    return _stream(whole, reader, any_shape=batch == 1), False
 
 
 def _identity(layer: Message) -> object:

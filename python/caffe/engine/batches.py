@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from caffe._core import Error
-from caffe.engine.diagnosis import uses_batch_statistics
+from caffe.engine.advice import uses_batch_statistics
 from caffe.engine.runner import Arrays
 
 if TYPE_CHECKING:

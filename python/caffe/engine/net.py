@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from caffe import _core
 from caffe._core import Error
 from caffe.data.sources import attach_files
-from caffe.engine import batches, device, diagnosis, positions, python_layers, weights
+from caffe.engine import batches, device, positions, python_layers, weights
+from caffe.engine.advice import Advice
 from caffe.engine.description import Description
 from caffe.engine.graph import Graph
 from caffe.engine.layer import BlobVec, Layer
@@ -99,7 +100,7 @@ class Net:
         self.runner = Runner(core, self.graph, steps, specs)
         self._index_by_name()
         positions.start(self.runner)
-        self.advice = diagnosis.Advice(self.graph)
+        self.advice = Advice(self.graph)
         with at_place(description.origin):
             weights.assign(
                 weights.match_layers(weights.stored_in(x.param for x in placed), self.params)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,7 +98,11 @@ def _read_hdf5(
         paths: list[str] = []
         file["data"].visit(lambda name: paths.append(f"/data/{os.fsdecode(name)}"))
         members = ((p.removeprefix("/data/"), file[p]) for p in paths)
-        groups = {x.attrs.get("name", name): x for name, x in members if not _is_array(x)}
+        groups = {
+            unquote(name[1:]) if "quoted" in x.attrs else name: x
+            for name, x in members
+            if not _is_array(x)
+        }
         # Format 1 could put a layer whose name starts with a slash at the root.
         groups = {
             name: file[name] for name in borrowed if name[:1] == "/" and name in file
@@ -124,7 +128,9 @@ def _is_usable_path(name: str, layers: set[str]) -> bool:
     """Whether HDF5 keeps a name as it is, and it runs into no other layer's blobs."""
     parts = name.split("/")
     return not any(
-        part in ("", ".") or (part.isdecimal() and "/".join(parts[:index]) in layers)
+        part in ("", ".")
+        or "\0" in part
+        or (part.isdecimal() and "/".join(parts[:index]) in layers)
         for index, part in enumerate(parts)
     )
 
@@ -138,7 +144,7 @@ def write_hdf5(path: StrPath, graph: Graph, with_diffs: bool) -> None:
                 is_path = _is_usable_path(node.name, names)
                 group = layers.require_group(node.name if is_path else f"%{quote(node.name, '')}")
                 if not is_path:
-                    group.attrs["name"] = node.name
+                    group.attrs["quoted"] = 1
                 for index, blob in enumerate(node.blobs):
                     if not node.borrowed[index]:
                         add_array(group, str(index), blob.read(side == "diff"))

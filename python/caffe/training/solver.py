@@ -22,6 +22,7 @@ from caffe.engine.seeds import next_seed
 from caffe.proto.params import to_params
 from caffe.support.files import StrPath
 from caffe.support.logs import describe_output, log
+from caffe.support.signals import putting_off_death
 from caffe.training import snapshots
 from caffe.training.rates import rates, update_rates
 from caffe.training.settings import SolverSettings
@@ -68,7 +69,7 @@ class Solver:
         ]
         for net in self.test_nets:
             net.share_with(self.net)
-            net.advice.has_checked_weights = True  # it rightly has no statistics yet
+            net.advice.warns_of_weights = False  # it rightly has no statistics yet
         for file in settings.weight_files():
             self.net.copy_from(file)
         self.monitors: list[Monitor] = []
@@ -126,10 +127,11 @@ class Solver:
 
     def solve(self, resume_file: StrPath | None = None) -> None:
         """Train up to max_iter."""
-        try:
-            self._solve(resume_file)
-        finally:
-            self._snapshots.release()
+        with putting_off_death(self.stop):
+            try:
+                self._solve(resume_file)
+            finally:
+                self._snapshots.release()
 
     def _solve(self, resume_file: StrPath | None) -> None:
         param = self.param
@@ -160,12 +162,11 @@ class Solver:
         first = self.iter
         try:
             return self._train_until(self.param.max_iter)
-        except DivergedError:
-            raise
-        except BaseException:
-            # A bad file, a fault in a Python layer or Ctrl-C leaves the weights sound.
+        except BaseException as error:
+            # Bad data, a fault in a Python layer or Ctrl-C leaves the weights sound.
+            is_sound = not isinstance(error, DivergedError) or diagnosis.BAD_DATA in str(error)
             wanted = self.param.snapshot or self.param.snapshot_after_train
-            if wanted and self.iter not in (first, self._saved_at):
+            if is_sound and wanted and self.iter not in (first, self._saved_at):
                 with contextlib.suppress(Exception):
                     self.snapshot()
             raise
