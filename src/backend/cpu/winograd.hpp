@@ -110,7 +110,7 @@ CAFFE_INLINE bool any_negative(Pack<L> p) {
     return any_negative<L, Distance / 2>({typename Pack<L>::Floats(either)});
 }
 
-// The same for a convolution's outputs. Where one's inputs are all zero, only the rounding of its
+// The same with exact zeros. Where a result's inputs are all zero, only the rounding of its
 // neighbours is left of it, and would open a gate that has to stay shut. That hits all channels at
 // once, so only whole quads below the rounding become zero: a lone small value is real, and its
 // sign matters.
