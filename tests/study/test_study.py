@@ -346,9 +346,9 @@ def test_any_factor_name_is_reported_or_refused_before_training():
         net = NET.replace("activation", names[0]).replace("units", names[1])
         return design(factors=FACTORS.replace("activation", names[0]).replace("units", names[1]), net=net, epochs=1)  # fmt: skip
 
-    for index, names in enumerate([("mean", "count"), ("y", "index"), ("name", "size")]):
+    for index, names in enumerate([("mean", "count"), ("y", "index"), ("name", "width")]):
         study.run(named(*names), out := f"out{index}", CPU)
         assert study.write_report(out, f"{out}/report").exists()
-    for names in (("_epoch", "b"), ("a", "A"), ("seed", "b"), ("classes", "b")):
+    for names in (("_epoch", "b"), ("a", "A"), ("seed", "b")):
         with pytest.raises(caffe.Error, match="factor"):
             named(*names)

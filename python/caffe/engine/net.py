@@ -242,7 +242,7 @@ class Net:
 
     def save(self, weights_file: StrPath, with_diffs: bool = False) -> None:
         pieces = weights.serialised(self.name, self.graph, with_diffs)
-        wire.require_fit(wire.size_of(pieces) + 16, str(weights_file), "Use save_hdf5")
+        wire.require_fit(wire.size_of(pieces), str(weights_file), "Use save_hdf5")
         write_pieces(weights_file, wire.sealed(pieces))
 
     def to_proto(self, with_diffs: bool = False) -> Message:

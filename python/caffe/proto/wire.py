@@ -50,7 +50,7 @@ def extended(message: Message, name: str, items: Iterable[Pieces]) -> Pieces:
 
 
 def require_fit(size: int, what: str, remedy: str) -> None:
-    if size > MOST_BYTES:
+    if size + len(_SEAL_START) + _SEAL.size > MOST_BYTES:
         raise Error(
             f"{what} would take {size / 2**30:.2f} GiB, but a binary proto of 2 GiB or more cannot "
             f"be read again. {remedy}"

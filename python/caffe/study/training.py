@@ -215,4 +215,4 @@ def check(run: Run, data: StudyData) -> None:
         net = Trainer(run, data, _core.cpu_backend()).solver.net
         net.advice.before_training()
         size = wire.size_of(weights.serialised(net.name, net.graph))
-        wire.require_fit(size + 16, "its weights", "A study cannot store them")
+        wire.require_fit(size, "its weights", "A study cannot store them")

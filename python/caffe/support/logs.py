@@ -19,6 +19,10 @@ class LogStream(io.TextIOBase):
             sys.stderr.flush()
         return len(text)
 
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return getattr(sys.stderr, "encoding", "utf-8")
+
     def isatty(self) -> bool:
         return bool(sys.stderr and sys.stderr.isatty())
 

@@ -48,7 +48,8 @@ class Snapshots:
                 wire.size_of(model) * (1 + solver.param.snapshot_diff),
                 sum(4 * blob.count + 64 for blob in solver.history),
             )
-            wire.require_fit(max(sizes) + (1 << 16), "a snapshot", "Set snapshot_format: HDF5")
+            cursors = 1 << 16
+            wire.require_fit(max(sizes) + cursors, "a snapshot", "Set snapshot_format: HDF5")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self._folder).close()
