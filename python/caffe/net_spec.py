@@ -32,14 +32,25 @@ _OWN_FIELD = {
 }
 
 
-class _SettingError(Error, TypeError, ValueError):
-    """Also what protobuf raises for a value of the wrong kind."""
+class _SettingError(Error, TypeError, ValueError, AttributeError):
+    """Also what protobuf raises for an unknown field, or a value of the wrong kind."""
+
+
+class _NoTopError(AttributeError, KeyError):
+    """Python expects the first, and Caffe's programs the second."""
+
+
+def param_name_dict() -> dict[str, str]:
+    """For each layer type, the field of its own settings without `_param`."""
+    return {kind: field.removesuffix("_param") for kind, field in _OWN_FIELD.items()}
 
 
 def _assign(message: Message, name: str, value: Any) -> None:
     fields = message.DESCRIPTOR.fields_by_name
     if name not in fields:
-        raise Error(f'{message.DESCRIPTOR.name} has no field "{name}"{suggestion(name, fields)}')
+        raise _SettingError(
+            f'{message.DESCRIPTOR.name} has no field "{name}"{suggestion(name, fields)}'
+        )
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if fields[name].is_repeated:
@@ -169,7 +180,7 @@ class NetSpec:
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("tops", ()):
-            raise AttributeError(name)
+            raise _NoTopError(name)
         return self.tops[name]
 
     def to_proto(self) -> Message:

@@ -294,8 +294,10 @@ def test_io_takes_and_raises_what_pycaffe_does():
     assert datum.label == 3
     with pytest.raises(ValueError, match="holds 2 values"):
         caffe.io.blobproto_to_array(caffe_pb2.BlobProto(data=[1, 2]))
-    for source in ("absent.png", io.BytesIO(b"no image")):
-        with pytest.raises(OSError):
+    with pytest.raises(ValueError, match="no layer"):
+        net_from(chain("a")).forward(start="b")
+    for source, kind in (("absent.png", FileNotFoundError), (io.BytesIO(b"no image"), OSError)):
+        with pytest.raises(kind):
             caffe.io.load_image(source)
     (transformer := caffe.io.Transformer({"x": (1, 3, 2, 2)})).set_mean("x", np.ones((1, 3, 2, 2)))
     assert transformer.mean["x"].shape == (3, 2, 2)
@@ -318,6 +320,9 @@ def test_net_spec_takes_names_and_arrays_and_blames_the_right_layer():
     spec.sum = L.Eltwise(spec.x, bottom="c")
     wiring = [(list(layer.bottom), list(layer.top)) for layer in spec.to_proto().layer]
     assert wiring == [([], ["a", "b"]), ([], ["c"]), (["a", "c"], ["sum"])]
+    assert caffe.net_spec.param_name_dict()["LRN"] == "lrn" and not hasattr(spec, "bad")
+    with pytest.raises(KeyError):
+        L.ReLU(spec.bad)
     for mistake in ({"num_output": 1.5}, {"num_outputs": 1}, {"weight_filler": "xavier"}):
         spec.bad = L.InnerProduct(spec.sum, **mistake)
         with pytest.raises(caffe.Error, match=f'layer "bad": .*{next(iter(mistake))}'):

@@ -21,7 +21,7 @@ from caffe.engine.seeds import next_seed
 from caffe.proto import Message, caffe_pb2, wire
 from caffe.proto.files import write_pieces
 from caffe.proto.params import to_params
-from caffe.support.errors import at_place, suggestion
+from caffe.support.errors import ArgumentError, at_place, suggestion
 from caffe.support.files import StrPath
 
 TRAIN, TEST = caffe_pb2.TRAIN, caffe_pb2.TEST
@@ -274,7 +274,9 @@ class Net:
         if layer is None:
             return default
         if layer not in self.layer_dict:
-            raise Error(f'the net has no layer "{layer}"{suggestion(layer, self.layer_dict)}')
+            raise ArgumentError(
+                f'the net has no layer "{layer}"{suggestion(layer, self.layer_dict)}'
+            )
         return self._layer_names.index(layer)
 
     def _set(self, given: Mapping[str, ArrayLike], expected: Sequence[str], side: str) -> None:

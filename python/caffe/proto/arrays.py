@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from caffe.proto import Message, caffe_pb2, wire
-from caffe.support.errors import ShapeError
+from caffe.support.errors import ArgumentError
 
 _OLD_AXES = ("num", "channels", "height", "width")
 
@@ -20,7 +20,7 @@ def has_old_shape(blob: Message) -> bool:
 
 def _shaped(values: NDArray[Any], shape: list[int], what: str) -> NDArray[Any]:
     if min(shape, default=0) < 0 or math.prod(shape) != values.size:
-        raise ShapeError(f"a {what} of shape {tuple(shape)} holds {values.size} values")
+        raise ArgumentError(f"a {what} of shape {tuple(shape)} holds {values.size} values")
     return values.reshape(shape)
 
 

@@ -11,8 +11,12 @@ class FileError(Error, OSError):
     """Also what pycaffe's programs catch for a file that they cannot use."""
 
 
-class ShapeError(Error, ValueError):
-    """Also what they catch for values that do not fit."""
+class MissingFileError(FileError, FileNotFoundError):
+    pass
+
+
+class ArgumentError(Error, ValueError):
+    """Also what they catch for a name or values that do not fit."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

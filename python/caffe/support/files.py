@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, TypeAlias
 
 from caffe._core import Error
-from caffe.support.errors import FileError
+from caffe.support.errors import FileError, MissingFileError
 from caffe.support.file_kinds import not_a
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -53,7 +53,8 @@ def read_bytes(path: StrPath, size: int = -1) -> bytes:
                 :size
             ]
     except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        raise kind(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise Error(f"cannot read {path!r}: {error}") from None
 
