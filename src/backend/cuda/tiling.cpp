@@ -24,7 +24,9 @@ class CostModel {
   int live_values() const { return tiles() * (is_quaternion() ? 32 : 8) + 2 * loads() * lanes(); }
   // A correlation also keeps where each row is, and with few slices its results' places too. A quad
   // that is loaded in four pieces takes an address for each.
+  // Without constant sizes, the places of one tile's rows are all that fit.
   bool spills() const {
+    if (size_.any_size && !size_.splits_terms && tiling_.row_tiles > 1) return true;
     const int row = size_.aligned_quads || size_.depth < 4 ? 8 : 16;
     const int places = size_.splits_terms ? 0 : row * tiling_.row_tiles + (tiling_.slices() < 4);
     const int room = is_crowded() ? 160 : options_.target.architecture >= 100 ? 216 : 240;
