@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -62,6 +63,7 @@ class Tally:
     def __init__(self) -> None:
         self.totals: dict[str, NDArray[np.float64]] = {}
         self.weights: dict[str, Weight] = {}
+        self._labelled = cache(_labelled_outputs)
 
     def means(self) -> Arrays:
         return {
@@ -76,7 +78,7 @@ class Tally:
         self.weights[name] = self.weights.get(name, 0) + weight
 
     def add_last_pass(self, graph: Graph, items: int = 1) -> None:
-        labelled = _labelled_outputs(graph)
+        labelled = self._labelled(graph)
         for blob in graph.outputs:
             name, values = graph.blob_names[blob], graph.blobs[blob].read().astype(float)
             weight = _count_labels(graph, *labelled[blob]) if blob in labelled else items
@@ -94,7 +96,7 @@ class Tally:
     ) -> "Tally":
         """Each pass has so many `items`. `between` is called every few passes, and may raise."""
         graph = runner.graph
-        labels = [node.bottom[1] for node, _ in _labelled_outputs(graph).values()]
+        labels = [node.bottom[1] for node, _ in self._labelled(graph).values()]
         if labels or runner.needs_python:
             for _ in range(passes):
                 between()

@@ -40,6 +40,11 @@ def modules_of(state: Mapping[str, Any]) -> dict[str, Module]:
     return modules
 
 
+def _marker(module: Module) -> tuple[str, int]:
+    """The key that marks a module's kind, and the size of its array."""
+    return next(((key, module[key].size) for key in _KINDS if key in module), ("", 0))
+
+
 def _has_model_order(keys: list[str]) -> bool:
     """False if the keys have been sorted, as safetensors does, or shuffled."""
     owners = [owner for owner, _ in groupby(key.rpartition(".")[0] for key in keys)]
@@ -55,8 +60,7 @@ def _refuse_twins(unnamed: list[str], modules: dict[str, Module], has_order: boo
     """Modules of one size fit each other's layers, so their order must be beyond doubt."""
     twins: dict[object, list[str]] = defaultdict(list)
     for name in unnamed:
-        marks = ((key, modules[name][key].size) for key in _KINDS if key in modules[name])
-        twins[next(marks, None), re.sub(r"\d+", "", name) if has_order else ""].append(name)
+        twins[_marker(modules[name]), re.sub(r"\d+", "", name) if has_order else ""].append(name)
     for names in twins.values():
         is_series = len({re.sub(r"\d+", "", name) for name in names}) == 1
         if not is_series or (has_order and names != sorted(names, key=_numbers_as_numbers)):
@@ -74,10 +78,6 @@ def pairs(
     def plain(name: str) -> str:
         return re.sub(r"[./_-]", "", name)
 
-    types = {
-        name: next((kinds for key, kinds in _KINDS.items() if key in m), ())
-        for name, m in modules.items()
-    }
     left = {
         node.name: node.index
         for node in net.graph.nodes
@@ -97,19 +97,14 @@ def pairs(
     if not has_order:
         unnamed.sort(key=_numbers_as_numbers)
     for module in [*filter(chosen.get, modules), *unnamed]:
-        given = chosen[module]
-        marked = next((modules[module][key].size for key in _KINDS if key in modules[module]), 0)
+        given, (key, size) = chosen[module], _marker(modules[module])
+        count = size * (4 if "r_weight" in modules[module] else 1)
         fitting = (
             name
             for name in ([given] if given else left)
             if name in left
-            and net.layer_dict[name].type in types[module]
-            and (
-                given
-                or has_order
-                or {blob.count for blob in net.params[name]}
-                & {marked * (4 if "r_weight" in modules[module] else 1)}
-            )
+            and net.layer_dict[name].type in _KINDS.get(key, ())
+            and (given or has_order or any(blob.count == count for blob in net.params[name]))
         )
         if (found := next(fitting, None)) is None:
             raise Error(

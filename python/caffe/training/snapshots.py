@@ -118,13 +118,9 @@ class Snapshots:
                     f"{model} is cut short, or for another net: it lacks {some_of(unfilled)}"
                 )
             for index, net in enumerate([solver.net, *solver.test_nets]):
-                positions.set_cursors(
-                    net.runner,
-                    {c.layer: (c.seed, c.passes) for c in state.cursor if c.net == index},
-                )
-                positions.set_states(
-                    net.runner, {s.layer: s.state for s in state.layer_state if s.net == index}
-                )
+                cursors = {c.layer: (c.seed, c.passes) for c in state.cursor if c.net == index}
+                states = {s.layer: s.state for s in state.layer_state if s.net == index}
+                positions.move(net.runner, (cursors, states))
             weights.assign(history)
             if state.HasField("checksum") and state.checksum != _checksum(solver):
                 raise Error(
