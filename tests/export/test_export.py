@@ -1,9 +1,12 @@
 """caffe export, judged by ONNX Runtime and by reading the Caffe files back."""
 
+import re
+from operator import attrgetter
 from pathlib import Path
 
-import numpy as np
 import pytest
+from exporting import assert_same, net_of, onnxruntime, run, run_session
+from fork_cases import WITH_EQUALS, WITHOUT_EQUALS
 
 import caffe
 import cases
@@ -14,8 +17,6 @@ from caffe.proto import caffe_pb2
 from caffe.proto.files import read_text
 from support import GAUSSIAN, assert_close, inputs, net_from, write
 
-onnxruntime = pytest.importorskip("onnxruntime")
-
 CAFFE_1_TYPES = {c.type for c in cases.LAYERS if "Q" not in c.type} - {
     "PHM",
     "PHMConvolution",
@@ -23,25 +24,6 @@ CAFFE_1_TYPES = {c.type for c in cases.LAYERS if "Q" not in c.type} - {
     "AxialAttention",
 } | {"Input", "Silence"}
 ONLY_IN_ONNX = ("AxialAttention", "QuaternionPooling")
-NOT_IN_ONNX = {
-    "ArgMax",
-    "BatchReindex",
-    "Crop",
-    "Embed",
-    "Exp",
-    "Filter",
-    "Im2col",
-    "LSTM",
-    "LSTMUnit",
-    "Log",
-    "MVN",
-    "Python",
-    "RNN",
-    "Reduction",
-    "SPP",
-    "Threshold",
-    "Tile",
-}
 
 
 def export(kind, model="net.prototxt", *flags):
@@ -74,30 +56,24 @@ def has_new_fields(message):
 
 def run_exported(kind, arrays):
     if kind == "onnx":
-        session = onnxruntime.InferenceSession("out.onnx")
-        results = session.run(
-            None, {name: values.astype(np.float32) for name, values in arrays.items()}
-        )
-        return dict(zip((output.name for output in session.get_outputs()), results, strict=True))
+        return run_session(onnxruntime.InferenceSession("out.onnx"), arrays)
     read_text("out.prototxt", param := caffe_pb2.NetParameter())
     assert {layer.type for layer in param.layer} <= CAFFE_1_TYPES
     assert not has_new_fields(param)
     return run(caffe.Net("out.prototxt", caffe.TEST, weights="out.caffemodel"), arrays)
 
 
-def run(net, arrays):
-    for name, values in arrays.items():
-        net.blobs[name].reshape(*values.shape)
-    return net.forward(**arrays)
+def assert_refused_by_name(net, capsys):
+    net.save("net.caffemodel")
+    assert export("caffe") == 1
+    assert re.search('layer "layer": .* cannot be expressed in BVLC', capsys.readouterr().err)
+    assert not list(Path().glob("out*"))
 
 
 def check(kind, net, arrays, model="net.prototxt"):
     net.save("net.caffemodel")
     assert export(kind, model) == 0
-    expected, actual = run(net, arrays), run_exported(kind, arrays)
-    assert actual.keys() == expected.keys()
-    for name, values in expected.items():
-        assert_close(actual[name], values)
+    assert_same(run_exported(kind, arrays), run(net, arrays))
 
 
 @pytest.mark.parametrize("kind", ["caffe", "onnx"])
@@ -111,41 +87,22 @@ def check(kind, net, arrays, model="net.prototxt"):
 )
 def test_each_layer_is_equal_or_named(name, kind, capsys, rng):
     case = cases.names()[name]
-    arrays = {
-        f"x{i}": np.array(b, float)
-        if isinstance(b, list)
-        else rng.uniform(*((1, 2) if isinstance(b, cases.Positive) else (-2, 2)), b)
-        for i, b in enumerate(case.bottoms)
-    }
-    text = "".join(
-        f'layer {{ name: "{n}" type: "Input" top: "{n}" input_param {{ shape {{ dim: {list(x.shape)} }} }} }}\n'
-        for n, x in arrays.items()
-    )
-    ends = [f'bottom: "{n}"' for n in arrays] + [f'top: "y{i}"' for i in range(case.tops)]
-    net = net_from(
-        text + f'layer {{ name: "layer" type: "{case.type}" {" ".join(ends)} {case.settings} }}',
-        caffe.TEST,
-    )
-    for index, blob in enumerate(net.params.get("layer", [])):
-        blob.data.flat = rng.uniform(
-            -1 if cases.is_learned(case, "layer", index) else 0.5, 1, blob.count
-        )
-    if (
-        case.type == "QuaternionBatchNorm"
-        and (covariances := net.params["layer"][3].data).ndim == 2
-    ):
-        covariances[:, [0, 4, 7, 9]] += 3
-    if (
-        case.type in ONLY_IN_ONNX
-        if kind == "caffe"
-        else case.type in NOT_IN_ONNX or name == "Concat2"
-    ):
-        net.save("net.caffemodel")
-        assert export(kind) == 1
-        assert 'layer "layer"' in capsys.readouterr().err
-        assert not list(Path().glob("out*"))
+    net, arrays = net_of(case, rng)
+    if kind == "caffe" and case.type in ONLY_IN_ONNX:
+        assert_refused_by_name(net, capsys)
     else:
         check(kind, net, arrays)
+
+
+@pytest.mark.parametrize("case", [case for case, _ in WITH_EQUALS], ids=attrgetter("type"))
+def test_a_forks_layer_becomes_caffes(case, rng):
+    check("caffe", *net_of(case, rng))
+    assert "DEPTHWISE" not in Path("out.prototxt").read_text()
+
+
+@pytest.mark.parametrize("case", [case for case, _ in WITHOUT_EQUALS], ids=attrgetter("type"))
+def test_a_forks_layer_that_caffe_lacks(case, rng, capsys):
+    assert_refused_by_name(net_of(case, rng)[0], capsys)
 
 
 @pytest.mark.parametrize("kind", ["caffe", "onnx"])

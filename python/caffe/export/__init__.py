@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from caffe._core import Error
+from caffe.export import bvlc, forks, real  # noqa: F401 (two register rewrites)
 from caffe.export.deployed import deploy
-from caffe.export.real import as_real
+from caffe.export.rewrites import rewritten
 from caffe.support.files import StrPath, write_all
 
 __all__ = ["export"]
+
+_SUFFIXES = {"caffe": (".prototxt", ".caffemodel"), "onnx": (".onnx",)}
 
 
 def export(
@@ -21,23 +24,29 @@ def export(
     level: int | None = None,
     stages: Sequence[str] = (),
     overwrite: bool = False,
+    fixed_size: bool = False,
+    check: bool = True,
 ) -> list[Path]:
-    """Write OUT.prototxt and OUT.caffemodel, or OUT.onnx, and return their paths."""
-    if format == "caffe":
-        from caffe.export.bvlc import files
-    elif format == "onnx":
-        from caffe.export.onnx_graph import files
-    else:
+    """Write OUT.prototxt and OUT.caffemodel, or OUT.onnx, and return their paths.
+
+    For ONNX, `fixed_size` leaves only the batch open, and `check` compares the file with the net.
+    """
+    if format not in _SUFFIXES:
         raise Error(f'the format must be caffe or onnx, not "{format}"')
     sources = (
         weights if isinstance(weights, Sequence) and not isinstance(weights, str) else [weights]
     )
-    net = deploy(model, sources, input_shape, level, stages)
-    net.layers = list(map(as_real, net.layers))
-    contents = files(net)
-    stem = str(Path(out).with_suffix("")) if Path(out).suffix in contents else str(out)
+    stem = str(Path(out).with_suffix("")) if Path(out).suffix in _SUFFIXES[format] else str(out)
     if not Path(out).name or stem.endswith("/") or Path(stem).is_dir():
         raise Error(f"{out} is a folder. Give a name in it, such as {Path(out, 'model')}")
+    net = deploy(model, sources, input_shape, level, stages)
+    net.layers = list(map(rewritten, net.layers))
+    if format == "onnx":
+        from caffe.export import onnx
+
+        contents = onnx.files(net, fixed_size, check)
+    else:
+        contents = bvlc.files(net)
     named = {Path(stem + suffix): content for suffix, content in contents.items()}
     write_all(named, overwrite)
     return list(named)

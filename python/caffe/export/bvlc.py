@@ -1,6 +1,6 @@
 """A prototxt and a caffemodel with only BVLC Caffe's layers and fields."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from caffe.export.deployed import Array, Deployed, Layer, check_size
@@ -14,11 +14,11 @@ FIRST_NEW_FIELD = 1000
 
 _TYPES = {
     "AbsVal", "ArgMax", "BNLL", "BatchNorm", "BatchReindex", "Bias", "Clip", "Concat",
-    "Convolution", "Crop", "Deconvolution", "Dropout", "ELU", "Eltwise", "Embed", "Exp", "Filter",
-    "Flatten", "Im2col", "InnerProduct", "Input", "LRN", "LSTM", "LSTMUnit", "Log", "MVN", "PReLU",
-    "Parameter", "Pooling", "Power", "Python", "RNN", "ReLU", "Reduction", "Reshape", "SPP",
-    "Scale", "Sigmoid", "Silence", "Slice", "Softmax", "Split", "Swish", "TanH", "Threshold",
-    "Tile",
+    "Convolution", "Crop", "Deconvolution", "Dropout", "DummyData", "ELU", "Eltwise", "Embed",
+    "Exp", "Filter", "Flatten", "Im2col", "InnerProduct", "Input", "LRN", "LSTM", "LSTMUnit", "Log",
+    "MVN", "PReLU", "Parameter", "Pooling", "Power", "Python", "RNN", "ReLU", "Reduction",
+    "Reshape", "SPP", "Scale", "Sigmoid", "Silence", "Slice", "Softmax", "Split", "Swish", "TanH",
+    "Threshold", "Tile",
 }  # fmt: skip
 
 
@@ -27,8 +27,9 @@ def _strip(message: Message) -> None:
     for field, value in message.ListFields():
         if (
             field.number >= FIRST_NEW_FIELD
-            or field.name.endswith("filler")
+            or (field.name.endswith("filler") and field.name != "data_filler")
             or field.name in ("param", "blobs", "round_mode")
+            or (field.name == "engine" and value >= FIRST_NEW_FIELD)
         ):
             message.ClearField(field.name)
         elif field.message_type and not field.is_repeated:
@@ -97,31 +98,73 @@ class _Writer:
 
     def convert(self, layer: Layer) -> None:
         param, self._stem = layer.param, layer.param.name
-        if param.type in _TYPES:
+        is_extended = param.type == "BatchNorm" and len(layer.blobs) > 3
+        if param.type in _TYPES and not is_extended:
             self.layers.append((param, layer.blobs))
             if param.type == "Pooling":
                 self.drop_last_windows(layer)
-            return
-        if param.type == "FQReLU":
-            real, *others = self.components(param.bottom[0])
-            self.add("Silence", *others, tops=0)
-            closed = self.add("Threshold", *self.add("Power", real, scale=-1))
-            self.scale_quaternions(param.bottom[0], *self.add("Power", *closed, scale=-1, shift=1))
-        elif param.type == "ModReLU":
-            norms = self.norms(param.bottom[0])
-            kept = self.add("ReLU", *self.add("Bias", *norms, blobs=layer.blobs))
-            inverse = self.add("Power", *norms, shift=1e-15, power=-1)
-            self.scale_quaternions(
-                param.bottom[0], *self.add("Eltwise", *kept, *inverse, operation="PROD")
-            )
-        elif param.type == "QuaternionNorm":
-            self.merged(*self.norms(param.bottom[0]))
+        elif param.type in _COMPOSED and len(param.top) == 1:
+            _COMPOSED[param.type](self, layer, *param.bottom)
+            self.layers[-1][0].top[:] = param.top
         else:
-            layer.refuse(
-                "BVLC Caffe's layers",
-                "MAX pooling of quaternions" if "Pooling" in param.type else "",
-            )
-        self.layers[-1][0].top[:] = param.top
+            layer.refuse("BVLC Caffe's layers", _LACKED_FORMS.get(param.type, ""))
+
+
+def _fqrelu(writer: _Writer, layer: Layer, x: str) -> None:
+    real, *others = writer.components(x)
+    writer.add("Silence", *others, tops=0)
+    closed = writer.add("Threshold", *writer.add("Power", real, scale=-1))
+    writer.scale_quaternions(x, *writer.add("Power", *closed, scale=-1, shift=1))
+
+
+def _mod_relu(writer: _Writer, layer: Layer, x: str) -> None:
+    norms = writer.norms(x)
+    kept = writer.add("ReLU", *writer.add("Bias", *norms, blobs=layer.blobs))
+    inverse = writer.add("Power", *norms, shift=1e-15, power=-1)
+    writer.scale_quaternions(x, *writer.add("Eltwise", *kept, *inverse, operation="PROD"))
+
+
+def _quaternion_norm(writer: _Writer, layer: Layer, x: str) -> None:
+    writer.merged(*writer.norms(x))
+
+
+def _scaled_batch_norm(writer: _Writer, layer: Layer, x: str) -> None:
+    own = layer.param.batch_norm_param
+    settings = {"eps": own.eps, "use_global_stats": own.use_global_stats}
+    normalised = writer.add("BatchNorm", x, blobs=layer.blobs[:3], **settings)
+    writer.add("Scale", *normalised, blobs=layer.blobs[3:], bias_term=True)
+
+
+def _relu6(writer: _Writer, layer: Layer, x: str) -> None:
+    """Caffe 1.0 has no Clip."""
+    rectified = writer.add("ReLU", x, negative_slope=layer.param.relu6_param.negative_slope)
+    excess = writer.add("ReLU", *writer.add("Power", *rectified, shift=-6))
+    writer.add("Eltwise", *rectified, *excess, coeff=[1, -1])
+
+
+def _mish(writer: _Writer, layer: Layer, x: str) -> None:
+    writer.add("Eltwise", x, *writer.add("TanH", *writer.add("BNLL", x)), operation="PROD")
+
+
+def _axpy(writer: _Writer, layer: Layer, a: str, x: str, y: str) -> None:
+    writer.add("Eltwise", *writer.add("Scale", x, *writer.add("Flatten", a), axis=0), y)
+
+
+# The layers that several of Caffe's make up. The last one added gives the top.
+_COMPOSED: dict[str, Callable[..., None]] = {
+    "Axpy": _axpy,
+    "BatchNorm": _scaled_batch_norm,
+    "FQReLU": _fqrelu,
+    "Mish": _mish,
+    "ModReLU": _mod_relu,
+    "QuaternionNorm": _quaternion_norm,
+    "ReLU6": _relu6,
+}
+_LACKED_FORMS = {
+    "BatchNorm": "a batch norm whose statistics are tops",
+    "QuaternionBatchNorm": "normalising quaternions by the batch's own statistics",
+    "QuaternionPooling": "MAX pooling of quaternions",
+}
 
 
 def files(net: Deployed) -> dict[str, bytes]:

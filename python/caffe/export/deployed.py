@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from numpy.typing import NDArray
 
 from caffe import _core
-from caffe._core import ColourOrder, Error
+from caffe._core import Blob, ColourOrder, Error
 from caffe.data.sources import open_records
 from caffe.engine import device
 from caffe.engine.description import Description
@@ -22,6 +22,7 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 _ACTIVATIONS_OF_LOSSES = {"SoftmaxWithLoss": "Softmax", "SigmoidCrossEntropyLoss": "Sigmoid"}
+RECURRENT_TYPES = {"LSTM", "RNN"}
 MOST_BYTES = 1 << 31  # of a protobuf message
 
 
@@ -46,7 +47,9 @@ class Layer:
     blobs: list[Array]
     bottom_shapes: list[Shape]
     top_shapes: list[Shape]
+    index: int  # in the net's graph
     input_channels: int = 0  # that a fully connected layer sees, through any Flatten
+    open_top_axes: Sequence[set[int]] = ()  # whose sizes are only examples
 
     def refuse(self, where: str, what: str = "") -> NoReturn:
         raise Error(f"{self.place}: {what or self.param.type} cannot be expressed in {where}")
@@ -57,6 +60,12 @@ class Deployed:
     name: str
     layers: list[Layer]
     outputs: list[str]
+    net: Net
+    blobs: dict[str, Blob]  # the net's, by the names that the layers here use
+
+    @property
+    def inputs(self) -> list[str]:
+        return [top for x in self.layers if x.param.type == "Input" for top in x.param.top]
 
     def names(self) -> Names:
         return Names(n for x in self.layers for n in (x.param.name, *x.param.top))
@@ -143,6 +152,36 @@ def _rename_versions(layers: list[Message]) -> dict[str, str]:
     return current
 
 
+def on_the_cpu(description: Description, state: Message) -> Net:
+    with device.using(_core.cpu_backend()):
+        return Net.from_description(description, state, 0)
+
+
+def _for_inference(
+    description: Description, state: Message, item_shape: Sequence[int]
+) -> list[tuple[Message, str]]:
+    """Also keeps the constants that a DummyData layer gives beside real inputs, and no writers."""
+    params = description.param.layer
+    has_inputs = any(param.type in ("Input", "Data", "ImageData") for param in params)
+    constants = [
+        param
+        for param in params
+        if param.type == "DummyData"
+        and has_inputs
+        and all(filler.type == "constant" for filler in param.dummy_data_param.data_filler)
+    ]
+    for param in constants:
+        param.type = "Parameter"  # which is let through
+    kept = without_training(description, state, item_shape)
+    for param in constants:
+        param.type = "DummyData"
+    for param, _ in kept:
+        if param.type == "HDF5Output":
+            param.type = "Silence"
+            param.ClearField("hdf5_output_param")
+    return kept
+
+
 def deploy(
     model: StrPath,
     weight_files: Sequence[StrPath],
@@ -152,24 +191,25 @@ def deploy(
 ) -> Deployed:
     description = Description.read(model)
     state = description.state(TEST, level, stages)
-    kept = without_training(description, state, item_shape)
+    kept = _for_inference(description, state, item_shape)
     param = caffe_pb2.NetParameter(layer=[layer for layer, _ in kept])
-    with device.using(_core.cpu_backend()):
-        net = Net.from_description(Description(param, Block(str(model))), state, 0)
+    net = on_the_cpu(Description(param, Block(str(model))), state)
     for file in weight_files:
         net.copy_from(file)
     net.advice.require_complete(weight_files, is_trained=False)
 
     shapes = {name: blob.shape for name, blob in net.blobs.items()}
+    nodes = [node for node in net.graph.nodes if not node.is_inserted]
     layers = [
         Layer(
             layer,
             place,
-            [blob.data for blob in net.params.get(layer.name, ())],
+            [blob.data for blob in node.blobs],
             [shapes[n] for n in layer.bottom],
             [shapes[n] for n in layer.top],
+            node.index,
         )
-        for layer, place in kept
+        for (layer, place), node in zip(kept, nodes, strict=True)
     ]
     for layer in layers:
         if layer.param.type in ("QFC", "PHM"):
@@ -179,4 +219,10 @@ def deploy(
                 axis % len(shape)
             ]
     current = _rename_versions([layer.param for layer in layers])
-    return Deployed(description.param.name, layers, [current[name] for name in net.outputs])
+    blobs = {
+        top: net.graph.blobs[index]
+        for layer, node in zip(layers, nodes, strict=True)
+        for top, index in zip(layer.param.top, node.top, strict=True)
+    }
+    outputs = [current[name] for name in net.outputs]
+    return Deployed(description.param.name, layers, outputs, net, blobs)

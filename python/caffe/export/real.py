@@ -1,11 +1,10 @@
-"""The layers that equal one of Caffe's with other weights."""
-
-from dataclasses import replace
+"""The quaternion and PHM layers that equal one of Caffe's with other weights."""
 
 import numpy as np
 
 from caffe.export.deployed import Array, Layer
-from caffe.proto import Message, caffe_pb2
+from caffe.export.rewrites import rewrites
+from caffe.proto import Message
 
 _RENAMED = {"QIP": "InnerProduct", "SQReLU": "ReLU", "QuaternionDropout": "Dropout"}
 
@@ -35,7 +34,7 @@ def uses_batch_statistics(param: Message) -> bool:
     return any(own.HasField("use_global_stats") and not own.use_global_stats for own in norms)
 
 
-def _symmetric(packed: Array) -> Array:
+def symmetric(packed: Array) -> Array:
     full, upper = np.zeros((len(packed), 4, 4)), np.triu_indices(4)
     full[:, upper[0], upper[1]] = full[:, upper[1], upper[0]] = packed
     return full
@@ -50,11 +49,11 @@ def _whitening(layer: Layer) -> tuple[Array, Array]:
             4
         )
     else:
-        covariance = _symmetric(variance) if weight[0] else np.eye(4) / 2
+        covariance = symmetric(variance) if weight[0] else np.eye(4) / 2
         # Rounding can leave a singular covariance with a slightly negative eigenvalue.
         least = np.linalg.eigvalsh(covariance).min(-1)[..., None, None]
         eps = np.where(least < -eps / 2, eps - least, eps)
-        matrices = _symmetric(scale) @ np.linalg.inv(
+        matrices = symmetric(scale) @ np.linalg.inv(
             np.linalg.cholesky(covariance + eps * np.eye(4))
         )
     return matrices, shift - (matrices @ mean_of(means, weight).reshape(-1, 4, 1)).ravel()
@@ -83,41 +82,57 @@ def _pointwise(param: Message, axes: int, matrices: Array, *bias: Array) -> list
     return [weights, *bias]
 
 
-def as_real(layer: Layer) -> Layer:
-    """Any other layer is returned as it is."""
-    param, blobs = caffe_pb2.LayerParameter(), list(layer.blobs)
-    param.CopyFrom(layer.param)
-    convolution, product = param.convolution_param, param.inner_product_param
-    match param.type:
-        case "QuaternionConvolution" | "QuaternionDeconvolution":
-            param.type, shape = param.type.removeprefix("Quaternion"), blobs[0].shape
-            rule = HAMILTON if param.type == "Convolution" else HAMILTON.swapaxes(1, 2)
-            blobs[0] = _expanded(blobs[0], shape[1], rule).reshape(-1, *shape[1:])
-            convolution.num_output *= 4
-        case "QFC":
-            rows = blobs[0].T if product.transpose else blobs[0]
-            param.type, product.num_output = "InnerProduct", 4 * product.num_output
-            blobs[0] = _expanded(rows, layer.input_channels).reshape(product.num_output, -1)
-            product.ClearField("transpose")
-        case "PHM":
-            n, outputs, _ = blobs[1].shape
-            weights = blobs[1].reshape(n, outputs, layer.input_channels // n, -1)
-            blobs[:2] = [_kronecker(blobs[0], weights).reshape(n * outputs, -1)]
-            param.type = "InnerProduct"
-            product.num_output = n * outputs
-            product.bias_term = len(blobs) > 1
-        case "PHMConvolution":
-            param.type, shape = "Convolution", blobs[1].shape
-            matrix = _kronecker(blobs[0], blobs[1].reshape(*shape[:3], -1))
-            blobs[:2] = [matrix.reshape(*matrix.shape[:2], *shape[3:])]
-        case "QuaternionBatchNorm":
-            if uses_batch_statistics(param):
-                layer.refuse("an export", "normalising by the batch's own statistics")
-            blobs = _pointwise(param, len(layer.top_shapes[0]), *_whitening(layer))
-        case "ToQuaternion":
-            blobs = _pointwise(param, len(layer.top_shapes[0]), _embedding(layer)[None])
-        case "QuaternionPooling" if param.pooling_param.pool == param.pooling_param.AVE:
-            param.type = "Pooling"
-        case kind:
-            param.type = _RENAMED.get(kind, kind)
-    return replace(layer, param=param, blobs=blobs)
+@rewrites(*_RENAMED)
+def _rename(layer: Layer) -> None:
+    layer.param.type = _RENAMED[layer.param.type]
+
+
+@rewrites("QuaternionConvolution", "QuaternionDeconvolution")
+def _convolution(layer: Layer) -> None:
+    param, shape = layer.param, layer.blobs[0].shape
+    param.type = param.type.removeprefix("Quaternion")
+    rule = HAMILTON if param.type == "Convolution" else HAMILTON.swapaxes(1, 2)
+    layer.blobs[0] = _expanded(layer.blobs[0], shape[1], rule).reshape(-1, *shape[1:])
+    param.convolution_param.num_output *= 4
+
+
+@rewrites("QFC")
+def _fully_connected(layer: Layer) -> None:
+    own = layer.param.inner_product_param
+    rows = layer.blobs[0].T if own.transpose else layer.blobs[0]
+    layer.param.type, own.num_output = "InnerProduct", 4 * own.num_output
+    layer.blobs[0] = _expanded(rows, layer.input_channels).reshape(own.num_output, -1)
+    own.ClearField("transpose")
+
+
+@rewrites("PHM")
+def _phm(layer: Layer) -> None:
+    own, blobs = layer.param.inner_product_param, layer.blobs
+    n, outputs, _ = blobs[1].shape
+    weights = blobs[1].reshape(n, outputs, layer.input_channels // n, -1)
+    blobs[:2] = [_kronecker(blobs[0], weights).reshape(n * outputs, -1)]
+    layer.param.type, own.num_output, own.bias_term = "InnerProduct", n * outputs, len(blobs) > 1
+
+
+@rewrites("PHMConvolution")
+def _phm_convolution(layer: Layer) -> None:
+    layer.param.type, (rule, weights) = "Convolution", layer.blobs[:2]
+    matrix = _kronecker(rule, weights.reshape(*weights.shape[:3], -1))
+    layer.blobs[:2] = [matrix.reshape(*matrix.shape[:2], *weights.shape[3:])]
+
+
+@rewrites("QuaternionBatchNorm")
+def _batch_norm(layer: Layer) -> None:
+    if not uses_batch_statistics(layer.param):
+        layer.blobs = _pointwise(layer.param, len(layer.top_shapes[0]), *_whitening(layer))
+
+
+@rewrites("ToQuaternion")
+def _to_quaternion(layer: Layer) -> None:
+    layer.blobs = _pointwise(layer.param, len(layer.top_shapes[0]), _embedding(layer)[None])
+
+
+@rewrites("QuaternionPooling")
+def _average(layer: Layer) -> None:
+    if layer.param.pooling_param.pool == layer.param.pooling_param.AVE:
+        layer.param.type = "Pooling"

@@ -28,11 +28,6 @@ class PoolingAxis:
         """How far the last window reaches past the input."""
         return max((self.output - 1) * self.stride + self.kernel - self.pad - self.input, 0)
 
-    def divisors(self) -> list[int]:
-        """Of Caffe's averages, which count the padding but not what lies beyond it."""
-        room = self.input + 2 * self.pad
-        return [min(self.kernel, room - o * self.stride) for o in range(self.output)]
-
 
 def pooling_axes(layer: Layer) -> list[PoolingAxis]:
     own, inputs = layer.param.pooling_param, layer.bottom_shapes[0][2:]
