@@ -56,7 +56,8 @@ struct BatchNormBlobs {
   }
 };
 
-// Caffe keeps decayed sums of the statistics, and of their weights.
+// Caffe keeps decayed sums of the statistics, and of their weights. Some forks have no weight, and
+// keep moving averages of the mean and the biased variance, or nothing.
 template <class T>
 struct RunningSums {
   T *mean, *variance, *weight;
@@ -77,9 +78,19 @@ struct FinishStatistics {
     blobs.fill(table, channels, c, mean, squares / count + eps);
     const Index i = blobs.element(c);
     if (i < 0) return;
+    if (!running.weight) {
+      if (running.mean) blend(running.mean[i], mean);
+      if (running.variance) blend(running.variance[i], squares / count);
+      return;
+    }
     running.mean[i] = decay * running.mean[i] + mean;
     running.variance[i] = decay * running.variance[i] + squares / max(count - 1, 1.f);
     if (i == 0) *running.weight = decay * *running.weight + 1;
+  }
+
+  // Without decay, the average may start with any contents.
+  CAFFE_INLINE void blend(float& average, float value) const {
+    average = decay == 0 ? value : decay * average + (1 - decay) * value;
   }
 };
 
@@ -123,7 +134,7 @@ class BatchStatistics {
   BatchStatistics(BatchNormSettings settings, const Port* running, const Port* scale,
                   const Port* shift, float* table, const int* order = nullptr)
       : settings_(settings),
-        running_(running),
+        running_{running[0].data, running[1].data, running[2].data},
         scale_(scale),
         shift_(shift),
         table_(table),
@@ -139,14 +150,8 @@ class BatchStatistics {
     if (settings_.uses_stored) return recall(recorder);
     if (count == 0) return;
     sum_channels(recorder, items, {settings_.channels, pixels}, 1, term,
-                 FinishStatistics{settings_.channels,
-                                  float(count),
-                                  settings_.eps,
-                                  settings_.decay,
-                                  pivots,
-                                  blobs(),
-                                  {running_[0].data, running_[1].data, running_[2].data},
-                                  table_});
+                 FinishStatistics{settings_.channels, float(count), settings_.eps, settings_.decay,
+                                  pivots, blobs(), running_, table_});
   }
   void recall(Recorder& recorder) const;
 
@@ -175,7 +180,8 @@ class BatchStatistics {
   }
 
   BatchNormSettings settings_;
-  const Port *running_, *scale_, *shift_;
+  RunningSums<float> running_;
+  const Port *scale_, *shift_;
   float* table_;
   const int* order_;
 };

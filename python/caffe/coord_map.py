@@ -15,6 +15,8 @@ Map = tuple[int | None, Any, Any]
 PASS_THROUGH_LAYERS = [name for name in layer_types() if traits_of_type(name).keeps_positions]
 _WINDOW_LAYERS = (
     "Convolution",
+    "ConvolutionDepthwise",
+    "DepthwiseConvolution",
     "Im2col",
     "Pooling",
     "PHMConvolution",
@@ -49,6 +51,18 @@ def crop_params(fn: Function) -> tuple[int, Any]:
     return own.get("axis", 2), np.atleast_1d(own.get("offset", 0))
 
 
+def _enlargement(fn: Function) -> Map:
+    """Only for the settings with which the map is the same at every size."""
+    layer = fn.settings()
+    upsample, interp = layer.upsample_param, layer.interp_param
+    if fn.type_name == "Upsample" and len(fn.inputs) == 1:
+        scale = upsample.scale or 1
+        return 1, scale, (scale - 1) / 2
+    if interp.HasField("zoom_factor") and not interp.HasField("shrink_factor"):
+        return 1, interp.zoom_factor, interp.zoom_factor * interp.pad_beg
+    raise UndefinedMapException(fn.type_name)
+
+
 def coord_map(fn: Function) -> Map:
     """The map from a layer's bottom to its top."""
     if fn.type_name in (*_WINDOW_LAYERS, "Deconvolution", "QuaternionDeconvolution"):
@@ -58,6 +72,8 @@ def coord_map(fn: Function) -> Map:
     if fn.type_name == "Crop":
         axis, offset = crop_params(fn)
         return axis - 1, 1, -offset
+    if fn.type_name in ("Interp", "Upsample"):
+        return _enlargement(fn)
     if fn.type_name in PASS_THROUGH_LAYERS:
         return None, 1, 0
     raise UndefinedMapException(fn.type_name)

@@ -14,7 +14,9 @@ from caffe.support.files import StrPath, write_new
 _QUATERNION_TYPES = {"ModReLU", "PHM", "PHMConvolution", "QFC", "QIP", "FQReLU", "SQReLU"}
 _COLOURS = {
     "Convolution": "#ff9896",
+    "ConvolutionDepthwise": "#ff9896",
     "Deconvolution": "#ff9896",
+    "DepthwiseConvolution": "#ff9896",
     "Pooling": "#ffbb78",
     "InnerProduct": "#c5b0d5",
 }

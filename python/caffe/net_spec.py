@@ -18,9 +18,12 @@ _OWN_FIELD = {
     for name, field in _LAYER_FIELDS.items()
     if name.endswith("_param")
 } | {
+    "ConvolutionDepthwise": "convolution_param",
     "Deconvolution": "convolution_param",
+    "DepthwiseConvolution": "convolution_param",
     "Im2col": "convolution_param",
     "LSTM": "recurrent_param",
+    "PriorBoxClustered": "prior_box_param",
     "RNN": "recurrent_param",
     "QuaternionConvolution": "convolution_param",
     "QuaternionDeconvolution": "convolution_param",

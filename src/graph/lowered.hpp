@@ -32,6 +32,7 @@ struct LoweredLayer {
   std::vector<Top> top;
   std::vector<Parameter> params;
   bool runs_backward = false;
+  bool sizes_vary = false;  // with the data, and the tops' shapes are the largest
   // The layer's own buffers whose contents change between passes.
   std::vector<BufferPtr> state = {};
   // Where a run without graph passes keeps what the backward pass needs.

@@ -21,7 +21,8 @@ void merge(Node& first, Node& second) {
 bool fuse_scales(Graph& graph) {
   const std::vector<Node*> consumers = graph.consumers();
   for (Node& node : graph.nodes) {
-    if (!node.as<Normalise>() || !graph.values[node.top[0]].hidden()) continue;
+    const Normalise* const normalise = node.as<Normalise>();
+    if (!normalise || !normalise->can_take_scale() || !graph.values[node.top[0]].hidden()) continue;
     Node* const scale = consumers[node.top[0]];
     if (!scale || !scale->op->operator_traits().scales_channels) continue;
     if (node.runs_backward && !scale->propagates[0]) continue;

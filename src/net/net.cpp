@@ -5,10 +5,16 @@
 
 namespace caffe {
 
+// In pieces, each of which ends where the data decide the shapes that follow.
 void Net::forward(int first, int last) {
   reshape_splits_before(first, last);
-  reshape(first, last);
-  runtime_.forward(first, last);
+  for (int end = first; end <= last; ++end) {
+    if (end < last && !wiring_[end].sizes_vary) continue;
+    reshape(first, end);
+    runtime_.forward(first, end);
+    if (wiring_[end].sizes_vary) trim_tops(end);
+    first = end + 1;
+  }
 }
 
 void Net::backward(int first, int last, bool learns) {

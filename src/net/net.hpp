@@ -31,6 +31,7 @@ class Net {
     std::vector<int> learnables;  // for each of the layer's blobs
     std::vector<bool> propagates = {};
     bool needs_backward = false;
+    bool sizes_vary = false;  // those of its tops, with the data
   };
 
   enum class Side { kData, kDiff };
@@ -101,6 +102,7 @@ class Net {
   int misfit(int layer, const LoweredLayer& lowered) const;
   void reshape(int first, int last);
   void reshape_layer(int layer);
+  void trim_tops(int layer);
   LoweredPtr lower(int layer);
 
   NetOptions options_;

@@ -1,6 +1,7 @@
 // Builds a net from its description: blobs, parameters and what the backward pass needs.
 #include <algorithm>
 
+#include "caffe/varying_size.hpp"
 #include "net/net.hpp"
 
 namespace caffe {
@@ -65,6 +66,7 @@ void Net::add_layer(LayerSpec spec, std::map<std::string, int>& available) {
   }
   LoweredLayer& pattern = lowerings_.emplace_back().pattern;
   pattern.layer = layers_.back();
+  pattern.sizes_vary = wiring.sizes_vary = dynamic_cast<VaryingSizeLayer*>(&layer) != nullptr;
   for (const BlobPtr& blob : top) {
     // A layer that works in place on a given blob computes it.
     const bool is_new = !std::ranges::count(bottom, blob);

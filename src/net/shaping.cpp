@@ -1,6 +1,7 @@
 // Keeps the shapes of a net's blobs, and its layers as the runtime sees them, up to date.
 #include <algorithm>
 
+#include "caffe/varying_size.hpp"
 #include "net/net.hpp"
 
 namespace caffe {
@@ -26,7 +27,7 @@ int Net::misfit(int layer, const LoweredLayer& lowered) const {
   for (size_t i = 0; i < wiring.bottom.size(); ++i) {
     if (blobs_[wiring.bottom[i]]->shape() != lowered.bottom[i].shape) return wiring.bottom[i];
   }
-  for (size_t i = 0; i < wiring.top.size(); ++i) {
+  for (size_t i = 0; !wiring.sizes_vary && i < wiring.top.size(); ++i) {
     if (blobs_[wiring.top[i]]->shape() != lowered.top[i].shape) return wiring.top[i];
   }
   return -1;
@@ -90,6 +91,16 @@ void Net::reshape_layer(int l) {
     if (weight != 0) std::fill_n(top[i]->diff()->write(), top[i]->count(), weight);
   }
   runtime_.set_layer(l, lowered);
+}
+
+// The layer stays lowered for the largest sizes, so the plan that leads up to it stays too.
+void Net::trim_tops(int l) {
+  const Blobs top = select(wiring_[l].top);
+  const Shape before = top[0]->shape();
+  static_cast<const VaryingSizeLayer&>(*layers_[l]).trim(top);
+  if (top[0]->shape() == before) return;
+  for (const int blob : wiring_[l].top)
+    runtime_.variables().make_blank(variable(blob, Side::kDiff));
 }
 
 LoweredPtr Net::lower(int l) {

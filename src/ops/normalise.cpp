@@ -24,8 +24,9 @@ struct RecallStatistics {
 
   CAFFE_INLINE void operator()(Index c) const {
     const Index i = max(blobs.element(c), 0);
-    const float scale = *running.weight == 0 ? 0 : 1 / *running.weight;
-    blobs.fill(table, channels, c, scale * running.mean[i], scale * running.variance[i] + eps);
+    const float weight = running.weight ? *running.weight : 1, scale = weight == 0 ? 0 : 1 / weight;
+    blobs.fill(table, channels, c, running.mean ? scale * running.mean[i] : 0,
+               (running.variance ? scale * running.variance[i] : 1) + eps);
   }
 };
 
@@ -90,25 +91,30 @@ struct NormaliseBias {
 namespace caffe {
 namespace {
 
-BatchStatistics statistics_of(BatchNormSettings settings, const Ports& ports, size_t first,
-                              float* table) {
-  const auto optional = [&](size_t i) {
-    return i < ports.param.size() ? &ports.param[i] : nullptr;
+// The operator's parameters start at `first`.
+BatchStatistics statistics_of(const Normalise& op, const Ports& ports, size_t first, float* table) {
+  const auto param = [&](int place) {
+    return place >= 0 && first + place < ports.param.size() ? &ports.param[first + place] : nullptr;
   };
-  return {settings, &ports.param[first], optional(first + 3), optional(first + 4), table};
+  const auto statistic = [&](int place, size_t top) {
+    return param(place) ? *param(place) : top < ports.top.size() ? ports.top[top] : Port{};
+  };
+  const auto [mean, variance, weight, scale, shift] = op.places;
+  const Port running[] = {statistic(mean, 1), statistic(variance, 2), statistic(weight, 3)};
+  return {op.settings, running, param(scale), param(shift), table};
 }
 
 class NormalisedConvolution final : public Operator {
  public:
-  NormalisedConvolution(Convolve convolution, int params, BatchNormSettings settings)
-      : convolution_(std::move(convolution)), params_(params), settings_(settings) {}
+  NormalisedConvolution(Convolve convolution, int params, Normalise normalise)
+      : convolution_(std::move(convolution)), params_(params), normalise_(std::move(normalise)) {}
 
   OperatorTraits operator_traits() const override { return convolution_.operator_traits(); }
 
   void forward(Recorder& recorder, const Ports& ports) const override {
-    const Index channels = settings_.channels;
-    const BatchStatistics statistics =
-        statistics_of(settings_, ports, params_, recorder.scratch(settings_.table_floats()));
+    const Index channels = normalise_.settings.channels;
+    const BatchStatistics statistics = statistics_of(
+        normalise_, ports, params_, recorder.scratch(normalise_.settings.table_floats()));
     statistics.recall(recorder);
     float* const bias = recorder.scratch(channels);
     recorder.map(channels, NormaliseBias{statistics.table(),
@@ -119,7 +125,7 @@ class NormalisedConvolution final : public Operator {
  private:
   Convolve convolution_;
   int params_;
-  BatchNormSettings settings_;
+  Normalise normalise_;
 };
 
 }  // namespace
@@ -138,7 +144,7 @@ void BatchStatistics::recall(Recorder& recorder) const {
                RecallStatistics{settings_.channels,
                                 settings_.eps,
                                 blobs(),
-                                {running_[0].data, running_[1].data, running_[2].data},
+                                {running_.mean, running_.variance, running_.weight},
                                 table_});
 }
 
@@ -158,7 +164,7 @@ OperatorTraits Normalise::operator_traits() const {
 void Normalise::forward(Recorder& recorder, const Ports& ports) const {
   const Port& bottom = ports.bottom[0];
   const Index items = bottom.shape.size_or_one(0);
-  const BatchStatistics statistics = statistics_of(settings, ports, 0, ports.workspace);
+  const BatchStatistics statistics = statistics_of(*this, ports, 0, ports.workspace);
   statistics.measure(recorder, items, bottom.geometry().pixels, bottom.read_data());
   const Epilogue y = ports.top[0].write_data();
   map_pixels(recorder, items, bottom.geometry(), y.tensor,
@@ -167,13 +173,13 @@ void Normalise::forward(Recorder& recorder, const Ports& ports) const {
 
 void Normalise::backward(Recorder& recorder, const Ports& ports) const {
   const Port& bottom = ports.bottom[0];
-  statistics_of(settings, ports, 0, ports.workspace)
+  statistics_of(*this, ports, 0, ports.workspace)
       .backward(recorder, bottom.shape.size_or_one(0), bottom.geometry().pixels, bottom.read_data(),
                 ports.top[0].read_diff(), bottom.wants_gradient ? bottom.write_diff() : Epilogue{});
 }
 
 OperatorPtr Normalise::after(const Convolve& convolution, int convolution_params) const {
-  return std::make_shared<NormalisedConvolution>(convolution, convolution_params, settings);
+  return std::make_shared<NormalisedConvolution>(convolution, convolution_params, *this);
 }
 
 }  // namespace caffe

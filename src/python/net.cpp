@@ -85,6 +85,7 @@ void bind_net(nb::module_& m) {
       .def_ro("loss_weights", &Net::Wiring::loss_weights)
       .def_ro("propagates", &Net::Wiring::propagates)
       .def_ro("learnables", &Net::Wiring::learnables)
+      .def_ro("sizes_vary", &Net::Wiring::sizes_vary)
       .def_ro("needs_backward", &Net::Wiring::needs_backward);
 
   nb::class_<Explanation>(m, "Explanation")

@@ -61,6 +61,11 @@ Runtime::Job Runtime::job_for(int first, int last, Purpose purpose) {
 }
 
 Runtime::Job Runtime::job_for(const Routine& routine) {
+  for (size_t l = 0; routine.forward && l < layers_.size(); ++l) {
+    if (!layers_[l]->sizes_vary) continue;
+    fail(layers_[l]->layer->spec().place,
+         ": its tops' sizes depend on the data, so the net can run only one pass at a time");
+  }
   return job_for(0, routine.forward ? int(layers_.size()) - 1 : -1,
                  routine.backward ? Purpose::kIteration : Purpose::kInference);
 }

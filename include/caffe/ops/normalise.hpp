@@ -4,11 +4,22 @@
 
 namespace caffe {
 
-// Batch normalisation. The parameters are the three running sums, and then the scale and the shift
-// of a Scale layer if the plan has fused one in.
+// Which parameter holds what, if any does. Stored statistics that are absent are 0 and 1.
+struct BatchNormPlaces {
+  int mean = -1, variance = -1, weight = -1, scale = -1, shift = -1;
+};
+
+// Batch normalisation. A second and a third top, if any, get the batch's mean and variance.
 class Normalise : public Operator {
  public:
-  explicit Normalise(BatchNormSettings settings) : settings(settings) {}
+  using Places = BatchNormPlaces;
+  // The three running sums, and then the parameters of a Scale layer if the plan has fused one in.
+  static constexpr Places kAsInCaffe{0, 1, 2, 3, 4};
+
+  Normalise(BatchNormSettings settings, Places places) : settings(settings), places(places) {}
+
+  // Whether it has no scale of its own.
+  bool can_take_scale() const { return places.weight >= 0; }
 
   OperatorTraits operator_traits() const override;
   void forward(Recorder& recorder, const Ports& ports) const override;
@@ -19,6 +30,7 @@ class Normalise : public Operator {
   OperatorPtr after(const class Convolve& convolution, int convolution_params) const;
 
   BatchNormSettings settings;
+  Places places;
 };
 
 }  // namespace caffe

@@ -15,7 +15,9 @@ _NORMS = {
 }
 _ZERO_BY_DEFAULT = {
     "Convolution": "convolution_param",
+    "ConvolutionDepthwise": "convolution_param",
     "Deconvolution": "convolution_param",
+    "DepthwiseConvolution": "convolution_param",
     "InnerProduct": "inner_product_param",
     "Embed": "embed_param",
 }
@@ -23,22 +25,24 @@ _KEEP_ZEROS = ("Dropout", "Flatten", "LRN", "Pooling", "Reshape", "Split")
 
 
 def uses_batch_statistics(node: Node, graph: Graph) -> bool:
+    phase = node.param.phase if node.param.HasField("phase") else graph.phase
+    trains = bool(phase == caffe_pb2.TRAIN)
+    if node.type == "BN":
+        own = node.param.bn_param
+        return bool(own.bn_mode == own.LEARN) if len(node.blobs) == 2 else trains and not own.frozen
     if node.type not in _NORMS:
         return False
     own = getattr(node.param, _NORMS[node.type])
-    if own.HasField("use_global_stats"):
+    if own.HasField("use_global_stats") and not node.param.batch_norm_param.scale_bias:
         return not own.use_global_stats
-    return bool(
-        (node.param.phase if node.param.HasField("phase") else graph.phase) == caffe_pb2.TRAIN
-    )
+    return trains
 
 
 def _lacks_statistics(node: Node, graph: Graph) -> bool:
-    return (
-        node.type in _NORMS
-        and not uses_batch_statistics(node, graph)
-        and not node.blobs[-1].read().any()
-    )
+    stores = node.type in _NORMS or (node.type == "BN" and len(node.blobs) == 4)
+    # It goes by the weight of the running sums, or by the variance where they have none.
+    place = 1 if node.param.batch_norm_param.scale_bias else -1
+    return stores and not uses_batch_statistics(node, graph) and not node.blobs[place].read().any()
 
 
 def _lacks_filler(node: Node) -> bool:

@@ -1,12 +1,14 @@
 """Turns a NetParameter into the list of layers that runs: filtered by state, with its splits."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from caffe import _core
 from caffe._core import Error
+from caffe.engine import forks, rpn
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block, read_text
 from caffe.proto.upgrade import upgrade_net
@@ -49,6 +51,8 @@ class Description:
             origin = read_text(path, param := caffe_pb2.NetParameter())
         except Error as error:
             # An unknown field is often the first sign of layers from another fork.
+            fields = re.findall(r'has no field "(\w+)"', str(error))
+            error = Error(f"{error}{forks.origins(fields)}") if fields else error
             with contextlib.suppress(Error):
                 read_text(path, param := caffe_pb2.NetParameter(), allow_unknown_field=True)
                 if unknown := _unknown_types(param.layer):
@@ -77,6 +81,8 @@ class Description:
         _check_names(included)
         for layer in included:
             _refuse_idle_settings(layer)
+            with at_place(layer.place):
+                layer.param = rpn.replace_missing(layer.param, state.phase)
         return included
 
 
@@ -113,7 +119,9 @@ def _unknown_types(layers: Iterable[Message]) -> list[str]:
 
 
 def _needs(types: list[str]) -> str:
-    return f"The net needs layers that qcaffe does not have: {', '.join(types)}"
+    return (
+        f"The net needs layers that qcaffe does not have: {', '.join(types)}{forks.origins(types)}"
+    )
 
 
 def _check_names(layers: list[PlacedLayer]) -> None:
@@ -129,7 +137,7 @@ def _check_names(layers: list[PlacedLayer]) -> None:
             hint = (
                 f". {_needs(unknown)}"
                 if unknown[1:]
-                else suggestion(param.type, _core.layer_types())
+                else forks.origins(unknown) or suggestion(param.type, _core.layer_types())
             )
             raise Error(f'{layer.place}: unknown layer type "{param.type}"{hint}')
         for bottom in param.bottom:

@@ -26,6 +26,7 @@ class Node:
     top: list[int]
     loss_weights: list[float]
     needs_backward: bool
+    sizes_vary: bool  # its tops have a row for each thing that it finds in the data
     propagates: list[bool]  # for each bottom
     # For each of the layer's blobs: the parameter's number, which those that are shared have in
     # common, whether an earlier layer has it too, and whether the solver changes it.
@@ -80,6 +81,7 @@ class Graph:
                 top=wiring.top,
                 loss_weights=wiring.loss_weights,
                 needs_backward=wiring.needs_backward,
+                sizes_vary=wiring.sizes_vary,
                 propagates=wiring.propagates,
                 learnables=learnables,
                 borrowed=[i < owned for i in learnables],

@@ -24,7 +24,9 @@ class Runner:
         specs: Sequence[_core.LayerSpec],
     ) -> None:
         self.core, self.graph, self.python_steps = core, graph, steps
-        self._has_varying_source = any(spec.has_varying_records for spec in specs)
+        self._sizes_vary = any(spec.has_varying_records for spec in specs) or any(
+            node.sizes_vary for node in graph.nodes
+        )
         # Of each source that has an end.
         self.record_counts = {
             index: count
@@ -43,7 +45,7 @@ class Runner:
     @property
     def needs_python(self) -> bool:
         """Whether C++ cannot run one pass after another on its own."""
-        return bool(self.python_steps) or self._has_varying_source or self._has_callbacks
+        return bool(self.python_steps) or self._sizes_vary or self._has_callbacks
 
     @property
     def _has_callbacks(self) -> bool:

@@ -1,7 +1,7 @@
 """Copies between a net's parameters and a caffemodel, binary or HDF5."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, unquote
@@ -21,6 +21,13 @@ from caffe.support.logs import log
 
 Assignments = list[tuple[Blob, NDArray[np.float32]]]
 Parameters = Mapping[str, Sequence[Blob]]
+
+# By a layer's type and a file's count of blobs.
+_OTHER_FORMS = {
+    ("BatchNorm", 5): "in NVCaffe. Add batch_norm_param { scale_bias: true }",
+    ("BN", 2): "in SegNet. Give bn_param a bn_mode, and none of PSPNet's fields",
+    ("BN", 4): "in PSPNet. Give bn_param a value for frozen, and none of SegNet's fields",
+}
 
 
 @dataclass
@@ -183,21 +190,65 @@ def share(core: Net, graph: Graph, owner: Graph) -> None:
                 core.share_weights(node.index, index, blob)
 
 
+def _in_nvcaffe_order(arrays: list[NDArray[np.float32]]) -> list[Stored | None]:
+    """Mean, variance, an unused factor, scale and bias, from any of the forms that files have."""
+    if len(arrays) == 3 and arrays[2].size == 1:
+        factor = 1 / weight if (weight := arrays[2].item()) else 0
+        return [Stored(arrays[0] * factor), Stored(arrays[1] * factor), None, None, None]
+    # With one channel, only their four axes tell the older files apart.
+    if len(arrays) == 5 and arrays[4].size == 1 and (arrays[2].size > 1 or arrays[4].ndim == 4):
+        arrays = [arrays[i] for i in (2, 3, 4, 0, 1)]
+    return [None if i == 2 else Stored(values) for i, values in enumerate(arrays)]
+
+
+def _fit_batch_norm(node: Node, stored: list[Stored | None]) -> list[Stored | None]:
+    """The forks differ in their blobs' order, and in the axes of size 1 around the channels."""
+    if node.param.batch_norm_param.scale_bias and all(stored):
+        stored = _in_nvcaffe_order([blob.values for blob in stored if blob])
+    if len(stored) != len(node.blobs):
+        if remedy := _OTHER_FORMS.get((node.type, len(stored))):
+            raise Error(f"the file has {len(stored)} blobs, as {remedy}")
+        return stored
+    return [
+        Stored(own.values.reshape(blob.shape))
+        if own and own.values.size == blob.count == max(own.values.shape, default=1)
+        else own
+        for own, blob in zip(stored, node.blobs, strict=True)
+    ]
+
+
+def _fit_forks(
+    stored: dict[str, list[Stored | None]], nodes: Iterable[Node], listed: Container[str]
+) -> None:
+    """`listed` are all the file's layers, with blobs or not."""
+    for node in nodes:
+        if node.name in stored and node.type in ("BatchNorm", "BN"):
+            with at_place(f'layer "{node.name}"'):
+                stored[node.name] = _fit_batch_norm(node, stored[node.name])
+        # That of happynear/caffe-windows has no scale, and no norm_param.
+        if node.type == "Normalize" and (
+            node.name in listed or not node.param.HasField("norm_param")
+        ):
+            stored.setdefault(node.name, [None])
+
+
 def load_weights(path: StrPath, graph: Graph) -> list[str]:
     """Load by layer name, and return the layers left unfilled. Nothing changes if any misfits."""
     nodes = {node.name: node for node in graph.nodes if node.blobs}
     params = {name: node.blobs for name, node in nodes.items()}
+    layers: list[Message] = []
     if is_hdf5(path):
         stored = _read_hdf5(path, {name: node.borrowed for name, node in nodes.items()})
     else:
         # What is left of a file can still be a start for training.
-        model = read_binary(path, caffe_pb2.NetParameter(), graph.phase == caffe_pb2.TRAIN)
+        model = read_binary(path, caffe_pb2.NetWeights(), graph.phase == caffe_pb2.TRAIN)
         old = (layer.layer if layer.HasField("layer") else layer for layer in model.layers)
         with at_place(path):
-            stored = stored_in([*old, *model.layer])
+            stored = stored_in(layers := [*old, *model.layer])
     with at_place(path):
+        _fit_forks(stored, nodes.values(), {layer.name for layer in layers})
         pairs = match_layers(stored, params)
-        if params and not pairs:
+        if params and not pairs and not stored.keys() >= params.keys():
             raise Error(
                 f"no layer matches the net. The file has weights for {some_of(stored) or 'none'}, "
                 f"and the net needs them for {some_of(params)}"

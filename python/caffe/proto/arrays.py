@@ -11,6 +11,7 @@ from caffe.proto import Message, caffe_pb2, wire
 from caffe.support.errors import ArgumentError
 
 _OLD_AXES = ("num", "channels", "height", "width")
+_RAW_TYPES = {"DOUBLE": "<f8", "FLOAT": "<f4", "FLOAT16": "<f2"}
 
 
 def has_old_shape(blob: Message) -> bool:
@@ -24,8 +25,21 @@ def _shaped(values: NDArray[Any], shape: list[int], what: str) -> NDArray[Any]:
     return values.reshape(shape)
 
 
+def _raw_values(blob: Message, side: str) -> NDArray[Any]:
+    """NVCaffe's way to store a blob, and that of OpenCV's half-precision files."""
+    raw, kind = getattr(blob, f"raw_{side}"), blob.Type.Name(getattr(blob, f"raw_{side}_type"))
+    if kind not in _RAW_TYPES:
+        raise ArgumentError(f"a blob's raw_{side} is {kind}, and not {', '.join(_RAW_TYPES)}")
+    if len(raw) % np.dtype(_RAW_TYPES[kind]).itemsize:
+        raise ArgumentError(f"a blob's raw_{side} has {len(raw)} bytes, which cuts a {kind} short")
+    return np.frombuffer(raw, _RAW_TYPES[kind])
+
+
 def blobproto_to_array(blob: Message, return_diff: bool = False) -> NDArray[np.float32]:
-    values = (blob.double_diff or blob.diff) if return_diff else (blob.double_data or blob.data)
+    side = "diff" if return_diff else "data"
+    values = getattr(blob, f"double_{side}") or getattr(blob, side)
+    if not values and blob.HasField(f"raw_{side}"):
+        values = _raw_values(blob, side)
     shape = [getattr(blob, a) for a in _OLD_AXES] if has_old_shape(blob) else list(blob.shape.dim)
     return _shaped(np.array(values, np.float32), shape, "blob")
 

@@ -17,7 +17,11 @@ from caffe.support.files import StrPath, as_text, read_bytes, read_utf8, replaci
 MOST_NESTING = 32
 MOST_LAYERS = 100_000
 
-_BINARY_KINDS = {"NetParameter": "a caffemodel", "SolverState": "a solver state"}
+_BINARY_KINDS = {
+    "NetParameter": "a caffemodel",
+    "NetWeights": "a caffemodel",
+    "SolverState": "a solver state",
+}
 _TEXT_KINDS = {"NetParameter": "a net", "SolverParameter": "a solver"}
 
 _TOKEN = re.compile(r"""\#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\w+|[{}<>\n]""")

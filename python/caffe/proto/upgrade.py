@@ -128,6 +128,16 @@ def _upgrade_inputs(net: Message) -> bool:
     return bool(shapes)
 
 
+def _upgrade_batch_norm(layer: Message) -> None:
+    """The first three blobs are statistics, also where NVCaffe's scale and bias follow them."""
+    own = layer.batch_norm_param
+    if own.scale_bias or own.HasField("scale_filler") or own.HasField("bias_filler"):
+        own.scale_bias = True
+        layer.param.extend(caffe_pb2.ParamSpec() for _ in range(3 - len(layer.param)))
+    for spec in layer.param[:3]:
+        spec.lr_mult = spec.decay_mult = 0
+
+
 def _upgrade_settings(layer: Message) -> None:
     for own in (layer.data_param, layer.image_data_param, layer.window_data_param):
         for name in ("scale", "mean_file", "crop_size", "mirror"):
@@ -141,8 +151,7 @@ def _upgrade_settings(layer: Message) -> None:
         pooling.round_mode = mode
         pooling.ClearField("ceil_mode")
     if layer.type == "BatchNorm":
-        for spec in layer.param:
-            spec.lr_mult = spec.decay_mult = 0
+        _upgrade_batch_norm(layer)
 
 
 def upgrade_net(net: Message) -> list[tuple[str, int]]:

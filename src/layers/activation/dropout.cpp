@@ -8,7 +8,7 @@ struct Drop {
   CAFFE_KERNEL;
   const Cursor* cursor;
   int passes_ago;
-  float ratio;
+  float ratio, kept_factor;
   Input from;
   Tensor<float> to;
 
@@ -18,13 +18,21 @@ struct Drop {
         Random{cursor->seed}.fork(cursor->passes - passes_ago).fork(item).fork(pixel);
     alignas(16) float factors[L / Width];
     for (int i = 0; i < L / Width; ++i)
-      factors[i] = random.uniform(c / Width + i) < ratio ? 0 : 1 / (1 - ratio);
+      factors[i] = random.uniform(c / Width + i) < ratio ? 0 : kept_factor;
     if constexpr (Width == 1) {
       to.store(item, pixel, c, from.load<L>(item, pixel, c) * Pack<L>::load(factors));
     } else {
       to.store(item, pixel, c, from.load<L>(item, pixel, c) * spread_over_quads<L>(factors, 1));
     }
   }
+};
+
+struct Attenuate {
+  CAFFE_KERNEL;
+  float factor;
+  const float* from;
+  float* to;
+  CAFFE_INLINE void operator()(Index i) const { to[i] = from[i] * factor; }
 };
 
 #ifndef CAFFE_DEVICE_CODE
@@ -35,7 +43,8 @@ class DroppingLayer : public Layer {
   TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.in_place = true}; }
   OperatorTraits operator_traits() const override {
-    return {.any_layout = drops(), .same_layout = !drops(), .copies_data = !drops()};
+    return {
+        .any_layout = drops(), .same_layout = !drops(), .copies_data = !drops() && scales_train()};
   }
 
   void setup(const Blobs&, const Blobs&) override {
@@ -52,7 +61,7 @@ class DroppingLayer : public Layer {
 
   void forward(Recorder& recorder, const Ports& ports) const override {
     const Port &bottom = ports.bottom[0], &top = ports.top[0];
-    if (!drops()) return recorder.copy(top.count(), bottom.data, top.data);
+    if (!drops()) return pass(recorder, top.count(), bottom.data, top.data);
     drop(recorder, top, 0, bottom.read_data(), top.write_data().tensor);
     recorder.map(1, AdvanceCursor{recorder.use<Cursor>(cursor())});
   }
@@ -60,17 +69,24 @@ class DroppingLayer : public Layer {
   void backward(Recorder& recorder, const Ports& ports) const override {
     const Port &bottom = ports.bottom[0], &top = ports.top[0];
     if (!bottom.wants_gradient) return;
-    if (!drops()) return recorder.copy(top.count(), top.diff, bottom.diff);
+    if (!drops()) return pass(recorder, top.count(), top.diff, bottom.diff);
     drop(recorder, top, 1, top.read_diff(), bottom.write_diff().tensor);
   }
 
  private:
   bool drops() const { return phase() == Phase::kTrain; }
+  bool scales_train() const { return params().message("dropout_param").flag("scale_train"); }
+
+  void pass(Recorder& recorder, Index count, const float* from, float* to) const {
+    scales_train() ? recorder.copy(count, from, to)
+                   : recorder.map(count, Attenuate{1 - ratio_, from, to});
+  }
 
   void drop(Recorder& recorder, const Port& port, int passes_ago, Input from,
             Tensor<float> to) const {
     map_pixels(recorder, port.shape.size_or_one(0), port.geometry(), to,
-               Drop<Width>{recorder.use<Cursor>(cursor()), passes_ago, ratio_, from, to});
+               Drop<Width>{recorder.use<Cursor>(cursor()), passes_ago, ratio_,
+                           scales_train() ? 1 / (1 - ratio_) : 1, from, to});
   }
 
   float ratio_ = 0;

@@ -1,4 +1,4 @@
-#include "caffe/channelwise.hpp"
+#include "layers/channel_parameter.hpp"
 
 namespace caffe {
 
@@ -26,12 +26,6 @@ struct SlopeGradient {
     const Pack<L> x = input.load<L>(item, pixel, c);
     return where_negative(x, x * gradient.load<L>(item, pixel, c), Pack<L>{});
   }
-};
-
-struct AddTotal {
-  CAFFE_KERNEL;
-  Accumulator gradient;
-  CAFFE_INLINE void operator()(Index, float total) const { gradient.add(0, total); }
 };
 
 }  // namespace caffe
@@ -65,15 +59,9 @@ class PReLULayer : public Layer {
   }
 
   void backward(Recorder& recorder, const Ports& ports) const override {
-    const Port &bottom = ports.bottom[0], &top = ports.top[0], &slopes = ports.param[0];
-    if (slopes.wants_gradient) {
-      const Accumulator gradient = recorder.accumulator(slopes.diff);
-      const Accumulator each =
-          is_shared() ? Accumulator{recorder.scratch(top.shape[1]), true} : gradient;
-      sum_channels(recorder, top.shape[0], top.geometry(), 1,
-                   SlopeGradient{bottom.read_data(), top.read_diff()}, AddToGradient{each});
-      if (is_shared()) recorder.sum(top.shape[1], Load{each.data}, AddTotal{gradient});
-    }
+    const Port &bottom = ports.bottom[0], &top = ports.top[0];
+    add_channel_gradient(recorder, ports.param[0], top,
+                         SlopeGradient{bottom.read_data(), top.read_diff()});
     if (bottom.wants_gradient) leak(recorder, ports, top.read_diff(), bottom.write_diff().tensor);
   }
 
@@ -82,7 +70,7 @@ class PReLULayer : public Layer {
 
   void leak(Recorder& recorder, const Ports& ports, Input from, Tensor<float> to) const {
     const Port& bottom = ports.bottom[0];
-    const Input slopes{ports.param[0].data, from.channels, 0, !is_shared(), 0};
+    const Input slopes = values_by_channel(ports.param[0], from.channels);
     map_pixels(recorder, bottom.shape[0], bottom.geometry(), to,
                Leak{from, bottom.read_data(), slopes, to});
   }

@@ -23,8 +23,8 @@ class ConvolutionLayer : public ProductLayer {
     for (int a = kSpatialAxes - spatial; a < kSpatialAxes; ++a)
       kernel.push_back(shape_.window.axes[a].kernel);
 
-    const Index groups = conv.integer("group"), outputs = num_output(conv);
     const Index width = is_quaternion() ? 4 : 1, inputs = input[axis_] / width;
+    const auto [groups, outputs] = divide_channels(conv, inputs);
     require(groups > 0 && inputs > 0 && inputs % groups == 0 && outputs % groups == 0, "group ",
             groups, " must divide the bottom's ", inputs, is_quaternion() ? " quaternion" : "",
             " channels and num_output ", outputs);
@@ -59,6 +59,13 @@ class ConvolutionLayer : public ProductLayer {
   }
 
  protected:
+  struct Channels {
+    Index groups, outputs;
+  };
+  virtual Channels divide_channels(const Params& conv, Index /*inputs*/) const {
+    return {conv.integer("group"), num_output(conv)};
+  }
+
   virtual void create_weights(const Params& conv, const Shape& weights, Index biases) {
     QuaternionFans fans = QuaternionFans::of(weights);
     if (is_quaternion() && is_transposed()) {

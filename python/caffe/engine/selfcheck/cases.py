@@ -40,6 +40,8 @@ class Case:
     whole: bool = False
     positive: bool = False
     backward: bool = True
+    # A pass is cut after such a layer, so it needs a family of its own with nothing after it.
+    sizes_vary: bool = False
 
 
 @dataclass
@@ -72,7 +74,7 @@ def _describe(cases: Sequence[Case]) -> Message:
             bottoms.append(top if isinstance(bottom, Labels) else _unchanged(top))
         tops = case.build(*bottoms)
         for i, top in enumerate([tops] if isinstance(tops, Top) else tops):
-            spec[f"output {i}"] = _unchanged(top)
+            spec[f"output {i}"] = top if case.sizes_vary else _unchanged(top)
         for layer in spec.to_proto().layer:
             layer.name = f"{number}/{layer.name}"
             for names in (layer.bottom, layer.top):

@@ -58,8 +58,39 @@ def _noise(*fillers: str) -> Any:
     return L.DummyData(shape=shape, data_filler=[{"type": f} for f in fillers], ntop=len(fillers))
 
 
+def _detections(offsets: Top, scores: Top, cells: Top) -> Any:
+    priors = L.PriorBox(cells, cells, min_size=2, aspect_ratio=2)
+    return L.DetectionOutput(
+        offsets,
+        scores,
+        priors,
+        num_classes=35,
+        code_type="CENTER_SIZE",
+        confidence_threshold=0.1,
+        nms_param={"nms_threshold": 0.45, "top_k": 40},
+        keep_top_k=50,
+    )
+
+
+def _proposals(scores: Top, deltas: Top) -> Any:
+    image = L.DummyData(shape={"dim": [1, 3]}, data_filler={"value": 90})
+    return L.Proposal(
+        scores, deltas, image, scale=[1, 2], min_size=0, pre_nms_topn=150, post_nms_topn=70, ntop=2
+    )
+
+
+def _unpooled(x: Top) -> Any:
+    pooled, mask = L.Pooling(x, kernel_size=3, stride=2, ntop=2)
+    return L.Upsample(pooled, mask, upsample_h=5, upsample_w=7)
+
+
+def _finding(name: str, build: Callable[..., Any], *bottoms: tuple[int, ...]) -> Case:
+    return Case(name, build, bottoms, backward=False, sizes_vary=True)
+
+
 _IMAGE, _ROWS, _CLASSES = (3, 12, 5, 7), (5, 37), Labels((5,), 37)
 _STEPS, _CONTINUES = (2, 3, 5), Labels((2, 3), 2)
+_MAPS, _REGIONS = (6, 18, 7, 8), Labels((9, 5), 6)
 
 _PRODUCTS = (
     _layer("QuaternionConvolution", (16, 12, 3, 7), num_output=9, kernel_size=[3, 5], pad=[2, 1]),
@@ -120,6 +151,9 @@ FAMILIES: Sequence[Family] = (
             _layer("LRN", _IMAGE, alpha=0.8, norm_region="ACROSS_CHANNELS"),
             _layer("LRN", _IMAGE, alpha=0.8, norm_region="WITHIN_CHANNEL"),
             _layer("MVN", _IMAGE),
+            _layer("Normalize", _IMAGE),
+            _layer("Normalize", (2, 37, 3, 5), across_spatial=False, channel_shared=False),
+            _layer("BN", _IMAGE, bn_mode="LEARN", ntop=3),
             _layer("Scale", _IMAGE, bias_term=True),
         ),
     ),
@@ -145,6 +179,9 @@ FAMILIES: Sequence[Family] = (
         _of(
             *(_layer(kind, _ROWS) for kind in ("AbsVal", "BNLL", "Dropout", "ELU", "Exp")),
             *(_layer(kind, _ROWS) for kind in ("Sigmoid", "Softmax", "Swish", "TanH", "Threshold")),
+            _layer("Mish", _ROWS),
+            _layer("ReLU6", _ROWS, negative_slope=0.1),
+            _layer("Dropout", _ROWS, scale_train=False, phase="TEST"),
             _layer("Clip", _ROWS, min=-0.5, max=0.25),
             _layer("Log", _ROWS, positive=True),
             _layer("Power", _ROWS, power=1.5, positive=True),
@@ -165,6 +202,30 @@ FAMILIES: Sequence[Family] = (
             _layer("BatchReindex", _ROWS, Labels((7,), 5)),
             _layer("Tile", _IMAGE, axis=2, tiles=3),
             _layer("Im2col", _IMAGE, kernel_size=2, stride=2, pad=1),
+            _layer("Axpy", (3, 12), _IMAGE, _IMAGE),
+            _layer("Permute", _IMAGE, order=[2, 0, 3, 1]),
+            _layer("ShuffleChannel", _IMAGE, group=3),
+            _layer("Upsample", _IMAGE, scale=2),
+            Case("unpooling", _unpooled, [_IMAGE]),
+            _layer("Interp", _IMAGE, height=9, width=4),
+        ),
+    ),
+    Family(
+        "detections",
+        r"detection/detection_output",
+        _of(_finding("DetectionOutput", _detections, (2, 420), (2, 105 * 35), (2, 1, 5, 7))),
+    ),
+    Family(
+        "proposals",
+        r"detection/proposal",
+        _of(_finding("Proposal", _proposals, (1, 12, 5, 7), (1, 24, 5, 7))),
+    ),
+    Family(
+        "regions",
+        r"detection/\w*roi_pooling",
+        _of(
+            _layer("ROIPooling", _MAPS, _REGIONS, pooled_h=2, pooled_w=3, spatial_scale=1.3),
+            _layer("PSROIPooling", _MAPS, _REGIONS, output_dim=2, group_size=3, spatial_scale=1.3),
         ),
     ),
     Family(
@@ -179,6 +240,8 @@ FAMILIES: Sequence[Family] = (
             _layer("MultinomialLogisticLoss", _ROWS, _CLASSES, positive=True),
             _layer("SigmoidCrossEntropyLoss", _ROWS, Labels(_ROWS, 2)),
             _layer("ContrastiveLoss", _ROWS, _ROWS, Labels((5,), 2), margin=9),
+            _layer("SmoothL1Loss", _ROWS, _ROWS, Labels(_ROWS, 3), Labels(_ROWS, 3), sigma=1.5),
+            _layer("CenterLoss", _ROWS, Labels((5,), 3), num_output=4),
         ),
     ),
     Family(

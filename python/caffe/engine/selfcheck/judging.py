@@ -88,6 +88,9 @@ def _errors(found: Results, expected: Results) -> dict[str, float]:
     floor = max([0, *(size / 10 for what, size in largest.items() if what.startswith("gradient"))])
     errors = {}
     for what, values in expected.items():
+        if found[what].shape != values.shape:  # such as another count of detections
+            errors[what] = np.inf
+            continue
         scale = max(largest[what], floor * what.startswith("gradient"), 1e-6)
         gaps = np.nan_to_num(np.abs(found[what].astype(float) - values), nan=np.inf, posinf=np.inf)
         errors[what] = float(gaps.max(initial=0)) / scale
