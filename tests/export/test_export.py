@@ -22,7 +22,7 @@ CAFFE_1_TYPES = {c.type for c in cases.LAYERS if "Q" not in c.type} - {
     "PHMConvolution",
     "ModReLU",
     "AxialAttention",
-} | {"Input", "Silence"}
+} | {"DummyData", "Input", "Silence"}
 ONLY_IN_ONNX = ("AxialAttention", "QuaternionPooling")
 
 
@@ -152,6 +152,20 @@ def test_flatten_and_in_place_layers(kind, rng):
     net.save("net.caffemodel")
     assert export(kind) == 0
     assert_close(run_exported(kind, {"x": x})["y"], run(net, {"x": x})["y"])
+
+
+@pytest.mark.parametrize("kind", ["caffe", "onnx"])
+def test_constants_stay_and_writers_go(kind, rng):
+    spec = inputs(x=(2, 3))
+    spec.twos = L.DummyData(shape={"dim": [2, 3]}, data_filler={"value": 2})
+    spec.y = L.Eltwise(spec.x, spec.twos, operation="PROD")
+    net_from(spec).save("net.caffemodel")
+    spec.writer = L.HDF5Output(spec.x, spec.twos, file_name="written.h5", ntop=0)
+    write("net.prototxt", spec.to_proto())
+    assert export(kind) == 0
+    x = rng.normal(size=(2, 3))
+    assert_same(run_exported(kind, {"x": x}), {"y": 2 * x})
+    assert not Path("written.h5").exists()
 
 
 @pytest.mark.parametrize("flags", [[], ["--input-shape", "1,28,28"]])

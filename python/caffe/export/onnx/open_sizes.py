@@ -18,9 +18,10 @@ Resize = Callable[[int], int]
 
 # An axis is open if the net takes one of these. They reach far, to move every size that can move,
 # and suit nets that need a multiple of a power of two, or one more than that.
-_FAR: tuple[Resize, ...] = (lambda n: n + 4096, lambda n: 2 * n + 1, lambda n: 2 * n)
+_DOUBLE: tuple[Resize, ...] = (lambda n: 2 * n + 1, lambda n: 2 * n)
+_FAR: tuple[Resize, ...] = (lambda n: n + 4096, lambda n: 32 * n, *_DOUBLE)
 # For the second comparison. Odd steps come first, since they change what pooling rounds.
-_STEPS = (5, 3, 8, 16, 32, 64, 128)
+_STEPS = (5, 3, 8, 16, 32, 64, 128, 256)
 _MOST_TIES = 6  # whose subsets are all tried
 _SPATIAL_NAMES = {3: ["length"], 4: ["height", "width"], 5: ["depth", "height", "width"]}
 
@@ -163,6 +164,6 @@ class OpenSizes:
             nearby: list[Resize] = [step.__add__ for step in _STEPS]
             if group[0][1] == 0:  # a small batch saves time
                 nearby.insert(0, lambda n: 3 if n == 2 else 2)
-            tried = (_resized(other, group, resize) for resize in (*nearby, *_FAR[1:]))
+            tried = (_resized(other, group, resize) for resize in (*nearby, *_DOUBLE))
             other = next((x for x in tried if _follow(self._net.net, self._net.blobs, x)), other)
         return [self._inputs] if other == self._inputs else [self._inputs, other]

@@ -65,11 +65,11 @@ def _reduction(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
 
 def _largest(op: Nodes, x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
     """Indices and values. Of equal values Caffe puts the last first, and TopK the first."""
-    backwards = op("Slice", x, [-1], [-END], [axis], [-1])
     if count == 1:
-        places, values = op("ArgMax", backwards, axis=axis), op("ReduceMax", x, axes=[axis])
-    else:
-        values, places = op.several(2, "TopK", backwards, [count], axis=axis)
+        places = op("ArgMax", x, axis=axis, select_last_index=1)
+        return op.floats(places), op("ReduceMax", x, axes=[axis])
+    backwards = op("Slice", x, [-1], [-END], [axis], [-1])
+    values, places = op.several(2, "TopK", backwards, [count], axis=axis)
     return op.floats(op.size(x, axis) - 1 - places), values
 
 

@@ -108,7 +108,7 @@ def _proposals(
 ) -> list[Tensor]:
     own, (height, width) = layer.param.proposal_param, scores.shape[2:]
     shapes = _anchors(own)
-    anchors = op("Reshape", grid(op, height, width) * float(own.feat_stride) + shapes, [-1, 4])
+    anchors = op("Reshape", grid(op, [height, width], shapes, float(own.feat_stride)), [-1, 4])
     deltas = op("Reshape", op("Transpose", deltas, perm=[0, 2, 3, 1]), [-1, 4])
     objects = op.slice(scores, 1, len(shapes))
     scores = op("Reshape", op("Transpose", objects, perm=[0, 2, 3, 1]), [-1])

@@ -1,20 +1,25 @@
 """SSD's prior boxes. At a fixed size, runtimes fold these nodes into a constant."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from caffe.export.deployed import Layer
-from caffe.export.onnx.nodes import Nodes, Size, Tensor
+from caffe.export.onnx.nodes import Nodes, Operand, Size, Tensor
 from caffe.export.onnx.registry import exports
 from caffe.proto import Message
 
 
-def grid(op: Nodes, height: Size, width: Size) -> Tensor:
-    """(cells, 1, 4): each cell's x, y, x and y, row by row."""
-    columns = op.unsqueeze(op.count_to(width), 1) * [1.0, 0.0, 1.0, 0.0]
-    rows = op.unsqueeze(op.count_to(height), 1, 2) * [0.0, 1.0, 0.0, 1.0]
-    return op("Reshape", rows + columns, [-1, 1, 4])
+def grid(op: Nodes, image: Sequence[Size], first: Operand, step: Operand) -> Tensor:
+    """(rows, values): the `first` cell's boxes in each cell, moved by `step` in x, y, x and y.
+
+    Whole rows are added, since runtimes are slow to broadcast over an axis of four.
+    """
+    across, down = (op("Mul", step, mask) for mask in np.tile(np.eye(2), 2))
+    row = op("Add", op.unsqueeze(op.count_to(image[1]), 1, 2) * across, first)
+    row, down = (op("Reshape", x, [-1]) for x in (row, op("Expand", down, op("Shape", row))))
+    return op.unsqueeze(op.count_to(image[0]), 1) * down + row
 
 
 def _ratios(own: Message) -> list[float]:
@@ -46,8 +51,9 @@ def _prior_boxes(op: Nodes, layer: Layer, features: Tensor, image: Tensor) -> Te
     extent = op.floats(op.vector([image_width, image_height] * 2))
     given = np.array([own.step_w or own.step, own.step_h or own.step] * 2)
     steps = extent / op.floats(op.vector([width, height] * 2)) * (given == 0) + given
-    centres = (grid(op, height, width) + own.offset) * steps
-    boxes = (centres + np.hstack([-sizes, sizes]) / 2) / extent
+    first = (steps * own.offset + np.hstack([-sizes, sizes]) / 2) / extent
+    boxes = grid(op, [height, width], first, steps / extent)
     boxes = op("Clip", boxes, 0.0, 1.0) if own.clip else boxes
-    variances = op("Expand", np.resize(list(own.variance) or [0.1], 4), op("Shape", boxes))
+    of_cell = np.resize(list(own.variance) or [0.1], (1, 4 * len(sizes)))
+    variances = op("Tile", of_cell, op.vector([height, width]))
     return op("Reshape", op("Concat", boxes, variances, axis=0), [1, 2, -1])

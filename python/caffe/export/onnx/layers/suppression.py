@@ -41,20 +41,20 @@ def adaptive_survivors(
     # Each is (length, lists, ...).
     lows, highs = _corners(op, op("Transpose", boxes, perm=[1, 0, 2]))
     flags = op.unsqueeze(op("Transpose", op.floats(admitted), perm=[1, 0]), 2)
-    areas = area(lows, highs)
 
-    def step(worst: Tensor, limit: Tensor, place: Tensor, flag: Tensor) -> list[Tensor]:
+    def step(
+        worst: Tensor, limit: Tensor, lows: Tensor, highs: Tensor, place: Tensor, flag: Tensor
+    ) -> list[Tensor]:
         """`worst` is each box's largest overlap with one that has stayed."""
-        low, high, own_area, own_worst = (
-            op("Gather", values, op.integers(place)) for values in (lows, highs, areas, worst)
-        )
+        low, high, own_worst = (op("Gather", x, op.integers(place)) for x in (lows, highs, worst))
         stays = flag * op.floats(own_worst <= limit)
         shared = area(op("Max", lows, low), op("Min", highs, high))
-        overlaps = shared / op("Max", areas + own_area - shared, 1e-30)
+        overlaps = shared / op("Max", area(lows, highs) + area(low, high) - shared, 1e-30)
         lowered = op("Where", stays * limit > 0.5, limit * eta, limit)
-        return [op("Max", worst, overlaps * stays), lowered, stays]
+        return [op("Max", worst, overlaps * stays), lowered, lows, highs, stays]
 
     length, lists = op.size(flags, 0), op.size(flags, 1)
-    states = [op.full([length, lists, 1], 0.0), op.full([lists, 1], overlap)]
+    # The corners are states because OpenVINO's Scan reads only constants from outside.
+    states = [op.full([length, lists, 1], 0.0), op.full([lists, 1], overlap), lows, highs]
     *_, stay = op.scan(step, states, op.count_to(length), flags)
     return op.nonzero(op("Transpose", stay, perm=[1, 0, 2]))
