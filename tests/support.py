@@ -38,17 +38,22 @@ def inputs(**shapes):
     return spec
 
 
-def single_layer(kind, shape, /, **settings):
-    """A net from x through the layer to y.
+def surrounded(kind, shapes, /, **settings):
+    """A net from inputs of these names and shapes through the layer to y.
 
     The plan may not touch a net's inputs and outputs, so layers that change nothing stand on both
     sides. That way the layer meets the plan's layouts.
     """
-    spec = inputs(x=shape)
-    spec.before = L.ReLU(spec.x, negative_slope=1)
-    spec.layer = getattr(L, kind)(spec.before, **settings)
+    spec, names = inputs(**shapes), [f"before{i or ''}" for i in range(len(shapes))]
+    for name, source in zip(names, shapes, strict=True):
+        spec[name] = L.ReLU(spec[source], negative_slope=1)
+    spec.layer = getattr(L, kind)(*(spec[name] for name in names), **settings)
     spec.y = L.ReLU(spec.layer, negative_slope=1)
     return net_from(spec)
+
+
+def single_layer(kind, shape, /, **settings):
+    return surrounded(kind, {"x": shape}, **settings)
 
 
 def solver_from(net, settings):

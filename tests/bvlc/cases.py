@@ -136,6 +136,46 @@ LAYERS = [
     case("ToQuaternion", [(2, 3, 2, 2)], "to_quaternion_param { real_part: LUMINANCE channel_order: BGR }"),
 ]  # fmt: skip
 
+REGIONS = [[0, 0, 0, 5, 7], [1, 1.5, 2, 3, 9], [1, -4, -4, 2, 1], [0, 20, 20, 30, 30]]
+PRIORS = [[[0, 0, 0.5, 0.5, 0.1, 0, 0.5, 0.6, 0.5, 0.4, 0.9, 1], [0.1, 0.1, 0.2, 0.2] * 3]]
+
+
+def waves(*shape):
+    return (np.sin(np.arange(float(np.prod(shape)))).reshape(shape) / 2 + 0.5).tolist()
+
+
+# The layers of Caffe's forks. BVLC Caffe has no results for them.
+FORK_LAYERS = [
+    case("Axpy", [(2, 8, 1, 1), IMAGE, IMAGE]),
+    case("BN", [IMAGE], "bn_param { bn_mode: LEARN }"),
+    case("BN", [IMAGE], "bn_param { bn_mode: INFERENCE }"),
+    case("BN", [IMAGE], "bn_param { eps: 0.01 }"),
+    case("BN", [IMAGE], "bn_param { momentum: 0.8 }", train=True),
+    case("CenterLoss", [(4, 3), [0, 2, 0, 0]], "center_loss_param { num_output: 3 }"),
+    case("ConvolutionDepthwise", [IMAGE], "convolution_param { " + WINDOW + " }"),
+    case("DepthwiseConvolution", [IMAGE], "convolution_param { num_output: 16 " + WINDOW + " }"),
+    case("DetectionOutput", [waves(2, 12), waves(2, 9), PRIORS], "detection_output_param { num_classes: 3 code_type: CENTER_SIZE keep_top_k: 3 confidence_threshold: 0.1 }"),
+    case("Interp", [IMAGE], "interp_param { zoom_factor: 2 }"),
+    case("Interp", [(1, 3, 6, 7)], "interp_param { height: 3 width: 8 pad_beg: -1 }"),
+    case("Mish", [IMAGE]),
+    case("Normalize", [IMAGE]),
+    case("Normalize", [IMAGE], "norm_param { across_spatial: false channel_shared: false }"),
+    case("PSROIPooling", [IMAGE, REGIONS], "psroi_pooling_param { output_dim: 2 group_size: 2 spatial_scale: 0.5 }"),
+    case("Permute", [IMAGE], "permute_param { order: [0, 2, 3, 1] }"),
+    case("PriorBox", [FIXED_IMAGE, waves(2, 1, 12, 9)], "prior_box_param { min_size: 3 max_size: 5 aspect_ratio: 2 }"),
+    case("PriorBoxClustered", [FIXED_IMAGE, waves(2, 1, 12, 9)], "prior_box_param { width: [2.5, 4] height: [3, 1.5] clip: true }"),
+    case("Proposal", [waves(1, 6, 2, 3), waves(1, 12, 2, 3), [[32, 48, 1]]], "proposal_param { scale: 1 min_size: 4 post_nms_topn: 9 }", 2),
+    case("ROIPooling", [IMAGE, REGIONS], "roi_pooling_param { pooled_h: 2 pooled_w: 2 spatial_scale: 0.5 }"),
+    case("ReLU6", [IMAGE], "relu6_param { negative_slope: 0.1 }"),
+    case("Reorg", [(2, 8, 4, 2)], "reorg_param { stride: 2 }"),
+    case("Reorg", [IMAGE], "reorg_param { stride: 2 reverse: true }"),
+    case("ShuffleChannel", [IMAGE], "shuffle_channel_param { group: 2 }"),
+    case("SmoothL1Loss", [(3, 4), (3, 4), waves(3, 4), waves(3, 4)], "smooth_l1_loss_param { sigma: 1.2 }"),
+    case("Upsample", [IMAGE], "upsample_param { scale: 2 }"),
+    case("Upsample", [(1, 2, 2, 2), [[[[0, 3], [9, 14]], [[5, 2], [12, 11]]]]]),
+]  # fmt: skip
+LAYERS += FORK_LAYERS
+
 TRANSFORM = "transform_param { scale: 0.5 crop_size: 3 mean_value: [1, 2, 3] }"
 TOPS = 'top: "data" top: "label" '
 
@@ -177,13 +217,16 @@ def _open(caffe, text, train=False):
 
 
 def has_gradient(c):
-    return c.type not in ("Accuracy", "ArgMax", "Threshold")
+    finds_boxes = c.type in ("DetectionOutput", "PriorBox", "PriorBoxClustered", "Proposal")
+    return not finds_boxes and c.type not in ("Accuracy", "ArgMax", "Threshold")
 
 
 def is_learned(c, layer, index):
-    """False for the blobs that hold running statistics."""
+    """False for the blobs that hold running statistics, or whose diff is no gradient."""
     return layer != "layer" or index < {
+        "BN": 2,
         "BatchNorm": 0,
+        "CenterLoss": 0,
         "QuaternionBatchNorm": 2,
         "AxialAttention": 8,
     }.get(c.type, index + 1)

@@ -105,10 +105,8 @@ def test_ceil_mode():
 
 
 def test_missing_layers_are_all_named():
-    with pytest.raises(
-        caffe.Error, match=r'no field "permute_param".*does not have: Permute, PriorBox'
-    ):
-        net_from('layer { type: "PriorBox" } layer { type: "Permute" permute_param { order: 1 } }')
+    with pytest.raises(caffe.Error, match=r'no field "warp_param".*does not have: Twist, Warp'):
+        net_from('layer { type: "Warp" } layer { type: "Twist" warp_param { order: 1 } }')
     with pytest.raises(caffe.Error, match="WindowData is not supported"):
         net_from('layer { type: "WindowData" }')
 

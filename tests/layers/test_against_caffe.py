@@ -17,6 +17,7 @@ TYPES = caffe.layer_type_list()
 NOT_IN_CAFFE_1 = {"AxialAttention", "Clip", "Swish", "ModReLU", "PHM", "PHMConvolution"} | {
     name for name in TYPES if "Q" in name
 }
+NOT_IN_CAFFE_1 |= {c.type for c in cases.FORK_LAYERS}
 
 
 @pytest.fixture(autouse=True)

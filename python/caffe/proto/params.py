@@ -6,6 +6,9 @@ from typing import Any
 from caffe import _core
 from caffe.proto import Message
 
+# Weights are loaded apart. A trained model holds a net in turn, so its defaults would never end.
+_LEFT_OUT = ("blobs", "trained")
+
 
 def _convert(field: Any, value: Any) -> int | float | str | _core.Params:
     if field.message_type:
@@ -20,7 +23,7 @@ def _convert(field: Any, value: Any) -> int | float | str | _core.Params:
 @cache
 def _defaults(kind: Any) -> _core.Params:
     empty = kind()
-    fields = (field for field in kind.DESCRIPTOR.fields if not field.is_repeated)
+    fields = (f for f in kind.DESCRIPTOR.fields if not f.is_repeated and f.name not in _LEFT_OUT)
     return _core.Params({f.name: [_convert(f, getattr(empty, f.name))] for f in fields}, None)
 
 
@@ -28,6 +31,6 @@ def to_params(message: Message) -> _core.Params:
     fields = {
         field.name: [_convert(field, item) for item in (value if field.is_repeated else [value])]
         for field, value in message.ListFields()
-        if field.name != "blobs"  # weights are loaded apart
+        if field.name not in _LEFT_OUT
     }
     return _core.Params(fields, _defaults(message.__class__))

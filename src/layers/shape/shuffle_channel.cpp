@@ -2,7 +2,7 @@
 
 namespace caffe {
 
-struct GatherChannels {
+struct ShuffleChannels {
   CAFFE_KERNEL;
   const int* sources;  // for each channel, padded to whole quads
   Input from;
@@ -54,7 +54,7 @@ class ShuffleChannelLayer : public Layer {
     for (Index c = 0; c < from.channels; ++c)
       sources[c] = int(c % groups * (from.channels / groups) + c / groups);
     map_pixels(recorder, port.shape[0], port.geometry(), to.tensor,
-               GatherChannels{recorder.constant(sources), from, to});
+               ShuffleChannels{recorder.constant(sources), from, to});
   }
 
   Index groups_ = 1;
