@@ -53,7 +53,8 @@ WITH_EQUALS = [
     (case("ReLU6", [[[-3, 2, 6, 9]]], "relu6_param { negative_slope: 0.2 }"), [[[7, 1, -1, 0], [5, 60, 1, 2]]]),
 ]  # fmt: skip
 
-WITHOUT_EQUALS = [
+FORKS = [
+    *WITH_EQUALS,
     image("BN", "bn_param { bn_mode: LEARN }", 3),
     image("Interp", "interp_param { zoom_factor: 3 }"),
     image("Interp", "interp_param { shrink_factor: 2 height: 9 width: 9 pad_beg: -1 pad_end: -2 }"),
@@ -75,5 +76,3 @@ WITHOUT_EQUALS = [
     unpooling("scale_h: 3 scale_w: 1"),
     unpooling("upsample_h: 4 upsample_w: 5"),
 ]  # fmt: skip
-
-FORKS = WITH_EQUALS + WITHOUT_EQUALS

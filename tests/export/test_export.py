@@ -6,24 +6,29 @@ from pathlib import Path
 
 import pytest
 from exporting import assert_same, net_of, onnxruntime, run, run_session
-from fork_cases import WITH_EQUALS, WITHOUT_EQUALS
+from fork_cases import WITH_EQUALS
 
 import caffe
 import cases
 from caffe import layers as L
 from caffe import models
 from caffe.cli import main
+from caffe.export.onnx.registry import REASONS
 from caffe.proto import caffe_pb2
 from caffe.proto.files import read_text
 from support import GAUSSIAN, assert_close, inputs, net_from, write
 
-CAFFE_1_TYPES = {c.type for c in cases.LAYERS if "Q" not in c.type} - {
+FORK_TYPES = {c.type for c in cases.FORK_LAYERS}
+CAFFE_1_TYPES = {c.type for c in cases.LAYERS if "Q" not in c.type} - FORK_TYPES - {
     "PHM",
     "PHMConvolution",
     "ModReLU",
     "AxialAttention",
 } | {"DummyData", "Input", "Silence"}
-ONLY_IN_ONNX = ("AxialAttention", "QuaternionPooling")
+ONLY_IN_ONNX = FORK_TYPES - {c.type for c, _ in WITH_EQUALS} | {
+    "AxialAttention",
+    "QuaternionPooling",
+}
 
 
 def export(kind, model="net.prototxt", *flags):
@@ -79,11 +84,7 @@ def check(kind, net, arrays, model="net.prototxt"):
 @pytest.mark.parametrize("kind", ["caffe", "onnx"])
 @pytest.mark.parametrize(
     "name",
-    [
-        name
-        for name, c in cases.names().items()
-        if c.bottoms and c.type not in ("Accuracy", "Filter", "Python") and "Loss" not in c.type
-    ],
+    [name for name, c in cases.names().items() if c.bottoms and c.type not in REASONS],
 )
 def test_each_layer_is_equal_or_named(name, kind, capsys, rng):
     case = cases.names()[name]
@@ -100,9 +101,9 @@ def test_a_forks_layer_becomes_caffes(case, rng):
     assert "DEPTHWISE" not in Path("out.prototxt").read_text()
 
 
-@pytest.mark.parametrize("case", [case for case, _ in WITHOUT_EQUALS], ids=attrgetter("type"))
-def test_a_forks_layer_that_caffe_lacks(case, rng, capsys):
-    assert_refused_by_name(net_of(case, rng)[0], capsys)
+def test_caffe_has_no_tops_for_statistics(rng, capsys):
+    net, _ = net_of(cases.case("BN", [cases.IMAGE], "bn_param { bn_mode: LEARN }", 3), rng)
+    assert_refused_by_name(net, capsys)
 
 
 @pytest.mark.parametrize("kind", ["caffe", "onnx"])

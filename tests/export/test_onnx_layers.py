@@ -79,9 +79,8 @@ def test_each_type_has_an_export_or_a_reason():
     types = set(caffe.layer_type_list())
     exportable = EXPORTS.keys() | REWRITES.keys()
     assert types - exportable == REASONS.keys()
-    tested = {c.type for c in cases.LAYERS} | {c.type for c, _ in RESIZED}
-    in_whole_nets = {"DetectionOutput", "DummyData", "Input", "Proposal", "Silence"}
-    assert exportable - tested <= in_whole_nets
+    # test_export.py exports every case, and has the others in whole nets.
+    assert exportable - {c.type for c in cases.LAYERS} == {"DummyData", "Input", "Silence"}
 
 
 @pytest.mark.parametrize(("case", "others"), RESIZED, ids=[c.type for c, _ in RESIZED])
