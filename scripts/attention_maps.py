@@ -77,7 +77,8 @@ def run(options: argparse.Namespace) -> None:
     _, channels, _, side = data.shape
     with at_place(options.photo):
         image = images.decode_photo(content) if channels == 3 else images.decode(content, False)
-        photo = Cropping(side, shorter_side=side * 8 // 7)(image, 0)
+        cropping = Cropping(side, shorter_side=side * 8 // 7)
+        photo = cropping.cut(cropping.scaled(image), 0)
     mean, deviation = np.array([MEAN, DEVIATION])[:, :channels, None, None]
     data.data[...] = (photo - mean) / deviation
     net.forward()

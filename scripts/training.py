@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 import caffe
 from caffe import models
 from caffe.data import catalogue
-from caffe.training.solver import Scores
+from caffe.training.monitor import Scores
 
 
 @dataclass

@@ -7,7 +7,7 @@ import pytest
 import caffe
 from caffe import _core
 from caffe.engine.device import has_gpu
-from caffe.support.logs import log
+from caffe.support.logs import log, terminal
 
 if os.environ.get("EMULATE_GPU"):
     import emulator
@@ -28,6 +28,7 @@ def clean_state(tmp_path, monkeypatch):
     caffe.set_mode_cpu()
     caffe.set_random_seed(0)
     log.setLevel(logging.INFO)
+    terminal.setLevel(logging.INFO)
     threads = _core.cpu_threads()
     yield
     caffe.set_num_threads(threads)

@@ -1,4 +1,10 @@
-"""Caffe for today's Python and GPUs, with quaternion layers."""
+"""Caffe for today's Python and GPUs, with quaternion layers.
+
+    model = caffe.fit(net, x, y, epochs=10, validation=0.1)   # or caffe.load("best.caffemodel")
+    model.predict("photos")
+
+Beneath those lies pycaffe: Net, get_solver, NetSpec with layers, and Layer for one of your own.
+"""
 
 from caffe import io, proto
 from caffe._core import Blob, DivergedError, Error
@@ -17,18 +23,23 @@ from caffe.engine.compatibility import (
     solver_rank,
 )
 from caffe.engine.device import has_gpu, set_device, set_mode_cpu, set_mode_gpu, set_num_threads
+from caffe.engine.gradient_check import check_gradients
 from caffe.engine.layer import Layer
 from caffe.engine.net import TEST, TRAIN, Net, layer_type_list
 from caffe.engine.plugins import load_plugin
 from caffe.engine.seeds import set_random_seed
 from caffe.export.torch_weights import load_torch_weights
+from caffe.models.fitting import fit
+from caffe.models.loading import load
+from caffe.models.model import Model
 from caffe.net_spec import NetSpec, layers, params, to_proto
 from caffe.support.installation import VERSION
+from caffe.training.monitor import Monitor
 from caffe.training.solver import (
     AdaDeltaSolver,
     AdaGradSolver,
     AdamSolver,
-    Monitor,
+    AdamWSolver,
     NesterovSolver,
     RMSPropSolver,
     SGDSolver,
@@ -45,12 +56,14 @@ __all__ = [
     "AdaDeltaSolver",
     "AdaGradSolver",
     "AdamSolver",
+    "AdamWSolver",
     "Blob",
     "Classifier",
     "Detector",
     "DivergedError",
     "Error",
     "Layer",
+    "Model",
     "Monitor",
     "NesterovSolver",
     "Net",
@@ -59,6 +72,8 @@ __all__ = [
     "SGDSolver",
     "Solver",
     "Timer",
+    "check_gradients",
+    "fit",
     "get_solver",
     "has_gpu",
     "has_nccl",
@@ -66,6 +81,7 @@ __all__ = [
     "io",
     "layer_type_list",
     "layers",
+    "load",
     "load_plugin",
     "load_torch_weights",
     "log",

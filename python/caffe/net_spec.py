@@ -1,12 +1,12 @@
 """Nets written in Python: `layers.Type(bottoms..., field=value)`, named through a NetSpec."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from caffe._core import Error
+from caffe._core import Error, layer_types
 from caffe.proto import Message, caffe_pb2
 from caffe.support.errors import at_place, suggestion
 
@@ -59,11 +59,11 @@ def _assign(message: Message, name: str, value: Any) -> None:
     if fields[name].is_repeated:
         for item in value if isinstance(value, list | tuple | range) else [value]:
             if isinstance(item, dict):
-                _assign_all(getattr(message, name).add(), item)
+                assign_all(getattr(message, name).add(), item)
             else:
                 getattr(message, name).append(item)
     elif isinstance(value, dict):
-        _assign_all(getattr(message, name), value)
+        assign_all(getattr(message, name), value)
     else:
         setattr(message, name, value)
 
@@ -77,7 +77,7 @@ def _assign_field(message: Message, name: str, value: Any) -> None:
         raise _SettingError(f"{name} cannot be {value!r}: {error}") from None
 
 
-def _assign_all(message: Message, values: dict[str, Any]) -> None:
+def assign_all(message: Message, values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         _assign_field(message, name, value)
 
@@ -87,6 +87,9 @@ class Top:
 
     def __init__(self, fn: "Function", n: int) -> None:
         self.fn, self.n = fn, n
+
+    def __repr__(self) -> str:
+        return f"<top {self.n} of a {self.fn.type_name} layer>"
 
     def to_proto(self) -> Message:
         return to_proto(self)
@@ -186,7 +189,12 @@ class NetSpec:
             raise _NoTopError(name)
         return self.tops[name]
 
+    def __repr__(self) -> str:
+        functions = ((name, x.fn if isinstance(x, Top) else x) for name, x in self.tops.items())
+        return f"<caffe.NetSpec: {', '.join(f'{n} ({f.type_name})' for n, f in functions)}>"
+
     def to_proto(self) -> Message:
+        """A NetParameter, whose str is a prototxt."""
         return _build(list(self.tops.values()), {top: name for name, top in self.tops.items()})
 
 
@@ -201,7 +209,18 @@ class _Layers:
             function = Function(type_name, bottoms, settings)
             return function.tops[0] if function.ntop == 1 else function.tops or function
 
+        own = _LAYER_FIELDS[_OWN_FIELD[type_name]] if type_name in _OWN_FIELD else None
+        settings = (
+            f" Its own settings are {', '.join(own.message_type.fields_by_name)}." if own else ""
+        )
+        add_layer.__name__ = add_layer.__qualname__ = type_name
+        add_layer.__doc__ = (
+            f"A {type_name} layer that reads these tops. Gives its ntop tops.{settings}"
+        )
         return add_layer
+
+    def __dir__(self) -> list[str]:
+        return layer_types()
 
 
 class _Parameters:

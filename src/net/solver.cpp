@@ -2,16 +2,25 @@
 
 namespace caffe {
 
+// What the schedule sets for one iteration.
+struct Rates {
+  float step;         // with Adam's correction for its zero start
+  float decay;        // for decay that bypasses the rule
+  float delta_scale;  // of the rule's delta
+  float averaging;    // the share that the new weights get in their average
+};
+
 // What the steps of one iteration share.
 struct Clock {
   int iteration;  // within the run
-  float rate, gradient_scale;
+  Rates rates;
+  float gradient_scale;
 };
 
 // The host sends a run's rates at once, so that the device need not wait for it in between.
 struct StartIteration {
   CAFFE_KERNEL;
-  float* schedule;  // the next iteration, their number, then the rate of each
+  float* schedule;  // the next iteration, their number, then the Rates of each
   float gradient_scale;
   Clock* clock;
   float* results;  // how many iterations have updated the weights, then the loss of each
@@ -19,7 +28,8 @@ struct StartIteration {
   CAFFE_INLINE void operator()(Index) const {
     const int iteration = int(schedule[0]);
     schedule[0] = float(iteration + 1 < int(schedule[1]) ? iteration + 1 : 0);
-    *clock = {iteration, schedule[2 + iteration], gradient_scale};
+    const float* const own = schedule + 2 + 4 * iteration;
+    *clock = {iteration, {own[0], own[1], own[2], own[3]}, gradient_scale};
     results[1 + iteration] = 0;
     if (iteration == 0) results[0] = 0;
   }
@@ -72,15 +82,16 @@ struct Decay {
 };
 
 struct Rule {
-  enum Kind { kSgd, kNesterov, kAdaGrad, kRmsProp, kAdaDelta, kAdam };
+  enum Kind { kSgd, kNesterov, kAdaGrad, kRmsProp, kAdaDelta, kAdam, kAdamW };
   Kind kind;
   float momentum, second_decay, delta;  // second_decay is momentum2 or rms_decay
 
-  CAFFE_INLINE bool keeps_two() const { return kind == kAdaDelta || kind == kAdam; }
+  CAFFE_INLINE bool keeps_two() const { return kind >= kAdaDelta; }
 
-  // Updates the history, and returns the step to subtract. Adam's rate has its correction in it.
+  // Updates the history, and returns the step to subtract.
   template <int L>
-  CAFFE_INLINE Pack<L> step(Pack<L> gradient, float rate, Pack<L>& first, Pack<L>& second) const {
+  CAFFE_INLINE Pack<L> step(Pack<L> gradient, float rate, float delta_scale, Pack<L>& first,
+                            Pack<L>& second) const {
     const auto decayed = [](Pack<L> mean, Pack<L> value, float keep) {
       return mean * keep + value * (1 - keep);
     };
@@ -103,7 +114,7 @@ struct Rule {
       default:
         first = decayed(old, gradient, momentum);
         second = decayed(second, square, second_decay);
-        return first / (square_root(second) + delta) * rate;
+        return first / (square_root(second) + delta * delta_scale) * rate;
     }
   }
 };
@@ -121,15 +132,33 @@ struct Update {
   template <int L>
   CAFFE_INLINE void at(Index row, Index, Index, Index i) const {
     const Pack<L> old = weights.load<L>(row, 0, i);
-    const Pack<L> gradient = diff.load<L>(row, 0, i) * clock->gradient_scale + decay.of(old);
+    const Rates rates = clock->rates;
+    const bool decouples = rule.kind == Rule::kAdamW;
+    const Pack<L> gradient =
+        diff.load<L>(row, 0, i) * clock->gradient_scale + (decouples ? Pack<L>{} : decay.of(old));
     Pack<L> a = first.load<L>(row, 0, i),
             b = rule.keeps_two() ? second.load<L>(row, 0, i) : Pack<L>{};
-    const Pack<L> step = rule.step(gradient, clock->rate * lr_mult, a, b);
+    Pack<L> step = rule.step(gradient, rates.step * lr_mult, rates.delta_scale, a, b);
+    if (decouples) step = step + decay.of(old) * (rates.decay * lr_mult);
     if (*fault) return;  // learn nothing from bad data
     first.store(row, 0, i, a);
     if (rule.keeps_two()) second.store(row, 0, i, b);
     diff.store(row, 0, i, step);
     weights.store(row, 0, i, old - step);
+  }
+};
+
+struct AverageWeights {
+  CAFFE_KERNEL;
+  const Clock* clock;
+  const UInt64* fault;
+  Input weights;
+  Tensor<float> average;
+
+  template <int L>
+  CAFFE_INLINE void at(Index row, Index, Index, Index i) const {
+    const Pack<L> now = weights.load<L>(row, 0, i), old = average.load<L>(row, 0, i);
+    if (!*fault) average.store(row, 0, i, now + (old - now) * (1 - clock->rates.averaging));
   }
 };
 
@@ -145,9 +174,21 @@ struct Update {
 namespace caffe {
 namespace {
 
+static_assert(sizeof(Rates) == Solver::kRates * sizeof(float));
+
 // Rows are the units that CPU threads share out, so they should be neither tiny nor few.
 Index row_length(const Shape& shape) {
   return max(shape.count(1) >= 256 ? shape.count(1) : shape.count(), 1);
+}
+
+Tensor<float> rows_of(const Blob& blob, float* values) {
+  const Index length = row_length(blob.shape());
+  return {values, length, length, 1, length};
+}
+
+template <class F>
+void map_rows(Recorder& recorder, const Blob& blob, const Tensor<float>& rows, const F& functor) {
+  recorder.map_channels({blob.count() / rows.channels, 1, 1, rows.channels}, rows, functor);
 }
 
 float* gradient_of(Recorder& recorder, const Learnable& learnable) {
@@ -155,8 +196,8 @@ float* gradient_of(Recorder& recorder, const Learnable& learnable) {
 }
 
 Rule rule_of(const Params& params) {
-  constexpr std::string_view kTypes[] = {"SGD",     "Nesterov", "AdaGrad",
-                                         "RMSProp", "AdaDelta", "Adam"};
+  constexpr std::string_view kTypes[] = {"SGD",      "Nesterov", "AdaGrad", "RMSProp",
+                                         "AdaDelta", "Adam",     "AdamW"};
   const auto kind = Rule::Kind(std::ranges::find(kTypes, params.string("type")) - kTypes);
   return {kind, params.real("momentum"),
           params.real(kind == Rule::kRmsProp ? "rms_decay" : "momentum2"), params.real("delta")};
@@ -168,12 +209,16 @@ Solver::Solver(std::shared_ptr<Net> net, Params params)
     : net_(std::move(net)),
       params_(std::move(params)),
       name_(text("iteration of ", this)),
-      schedule_(make_buffer(2 + kMostIterationsPerRun)),
+      schedule_(make_buffer(2 + kRates * kMostIterationsPerRun)),
       results_(make_buffer(1 + kMostIterationsPerRun)) {
   for (int block = 0; block <= rule_of(params_).keeps_two(); ++block) {
     for (const Learnable& learnable : net_->learnables()) {
       history_.push_back(std::make_shared<Blob>(learnable.blob->shape()));
     }
+  }
+  if (params_.real("ema_decay") == 0) return;
+  for (const Learnable& learnable : net_->learnables()) {
+    averages_.push_back(std::make_shared<Blob>(learnable.blob->shape()));
   }
 }
 
@@ -189,11 +234,11 @@ Routine Solver::routine() {
 }
 
 void Solver::schedule(std::span<const float> rates) {
-  require(std::ssize(rates) <= kMostIterationsPerRun, "too many iterations for one run");
+  require(std::ssize(rates) <= kRates * kMostIterationsPerRun, "too many iterations for one run");
   if (std::ranges::equal(std::exchange(finished_rates_, {}), rates)) return;
   float* const schedule = schedule_->overwrite();
   schedule[0] = 0;
-  schedule[1] = float(rates.size());
+  schedule[1] = float(rates.size() / kRates);
   std::ranges::copy(rates, schedule + 2);
 }
 
@@ -202,7 +247,7 @@ std::vector<float> Solver::run(std::span<const float> rates) {
   Index launched = 0;
   std::exception_ptr failure;
   try {
-    net_->runtime().launch(routine(), std::ssize(rates), launched);
+    net_->runtime().launch(routine(), std::ssize(rates) / kRates, launched);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -218,8 +263,8 @@ std::vector<float> Solver::run(std::span<const float> rates) {
   return {results_->read() + 1, results_->read() + 1 + updated};
 }
 
-void Solver::apply_update(float rate) {
-  schedule({&rate, 1});
+void Solver::apply_update(std::span<const float> rates) {
+  schedule(rates);
   const auto record = [this](const Graph&, Recorder& recorder) {
     record_update(recorder, record_start(recorder));
   };
@@ -228,7 +273,7 @@ void Solver::apply_update(float rate) {
 }
 
 std::vector<StageTime> Solver::profile() {
-  schedule(std::vector<float>(kMostIterationsPerRun));
+  schedule(std::vector<float>(kRates * kMostIterationsPerRun));
   return net_->runtime().profile(routine());
 }
 
@@ -293,23 +338,26 @@ void Solver::record_update(Recorder& recorder, Clock* clock) const {
       continue;
     }
     const float decay = params_.real("weight_decay") * decay_mult;
-    const Index length = row_length(blob->shape());
-    const auto rows = [&](float* values) {
-      return Tensor<float>{values, length, length, 1, length};
-    };
+    const auto rows = [&](float* values) { return rows_of(*blob, values); };
     const Tensor<float> weights = rows(recorder.use_variable(data, blob->count()));
-    recorder.map_channels(
-        {blob->count() / length, 1, 1, length}, weights,
-        Update{.clock = clock,
-               .fault = fault,
-               .rule = rule,
-               .lr_mult = lr_mult,
-               .decay = {l1 ? decay : 0, l1 ? 0 : decay},
-               .weights = weights,
-               .diff = rows(gradient),
-               .first = rows(recorder.use(history_[i]->data())),
-               .second =
-                   rows(rule.keeps_two() ? recorder.use(history_[count + i]->data()) : nullptr)});
+    map_rows(recorder, *blob, weights,
+             Update{.clock = clock,
+                    .fault = fault,
+                    .rule = rule,
+                    .lr_mult = lr_mult,
+                    .decay = {l1 ? decay : 0, l1 ? 0 : decay},
+                    .weights = weights,
+                    .diff = rows(gradient),
+                    .first = rows(recorder.use(history_[i]->data())),
+                    .second = rows(rule.keeps_two() ? recorder.use(history_[count + i]->data())
+                                                    : nullptr)});
+  }
+  for (size_t i = 0; i < averages_.size(); ++i) {
+    const Blob& blob = *averages_[i];
+    float* const weights = recorder.use_variable(net_->learnables()[i].data, blob.count());
+    const Tensor<float> average = rows_of(blob, recorder.use(blob.data()));
+    map_rows(recorder, blob, average,
+             AverageWeights{clock, fault, rows_of(blob, weights).readonly(), average});
   }
 }
 

@@ -13,16 +13,17 @@ struct Clock;
 class Solver {
  public:
   static constexpr Index kMostIterationsPerRun = 1024;
+  static constexpr Index kRates = 4;  // for each iteration; see Rates
 
   // `params` is a SolverParameter.
   Solver(std::shared_ptr<Net> net, Params params);
 
-  // Runs one iteration for each rate, and returns the loss of each. If it throws, `iteration` and
-  // the layers' places in their data are those of the iteration that failed.
+  // Runs one iteration for each set of rates, and returns the loss of each. If it throws,
+  // `iteration` and the layers' places in their data are those of the iteration that failed.
   std::vector<float> run(std::span<const float> rates);
 
   // Updates from the gradients that the parameters hold, and counts an iteration.
-  void apply_update(float rate);
+  void apply_update(std::span<const float> rates);
 
   // Times each stage of an iteration, and ruins the weights.
   std::vector<StageTime> profile();
@@ -30,6 +31,8 @@ class Solver {
   const std::shared_ptr<Net>& net() const { return net_; }
   // One blob for each learnable, then a second such block for rules that keep two.
   const Blobs& history() const { return history_; }
+  // One blob for each learnable, if there is an ema_decay.
+  const Blobs& averages() const { return averages_; }
 
   Index iteration = 0;
 
@@ -44,7 +47,7 @@ class Solver {
   std::shared_ptr<Net> net_;
   Params params_;
   const std::string name_;
-  Blobs history_;
+  Blobs history_, averages_;
   BufferPtr schedule_, results_;
   // A finished schedule rewinds itself, so the next run at the same rates needs no upload.
   std::vector<float> finished_rates_;

@@ -113,6 +113,10 @@ void bind_blob(nb::module_& m) {
       .def_prop_ro("channels", old_size<1>)
       .def_prop_ro("height", old_size<2>)
       .def_prop_ro("width", old_size<3>)
+      .def("__repr__",
+           [](const BlobHandle& self) {
+             return text("<caffe.Blob of shape ", self.blob->shape(), '>');
+           })
       .def("reshape", reshape, nb::sig("def reshape(self, *sizes: int) -> None"));
   m.def(
       "blob_like",

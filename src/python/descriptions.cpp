@@ -21,6 +21,7 @@ Records::Reader copying(PythonReader read) {
       };
 }
 
+using Shapes = std::vector<std::vector<Index>>;
 using Handles = std::vector<BlobHandle>;
 using AddBlob = std::function<BlobHandle(std::vector<Index>)>;
 
@@ -69,7 +70,7 @@ void bind_descriptions(nb::module_& m) {
       .value("BGR", ColourOrder::kBgr)
       .value("UNKNOWN", ColourOrder::kUnknown);
 
-  nb::class_<Records>(m, "Records", nb::is_weak_referenceable())
+  nb::class_<Records>(m, "Records", nb::is_weak_referenceable(), nb::dynamic_attr())
       .def(
           "__init__",
           [](Records* self, Index count, std::vector<Index> shape, bool floats, ColourOrder colour,
@@ -83,6 +84,13 @@ void bind_descriptions(nb::module_& m) {
       .def_prop_ro("shape", [](const Records& self) { return std::vector<Index>(self.shape); })
       .def_ro("colour", &Records::colour)
       .def_rw("sorted_by_class", &Records::sorted_by_class)
+      .def_rw("white", &Records::white)
+      .def_prop_rw(
+          "others",
+          [](const Records& self) { return Shapes(self.others.begin(), self.others.end()); },
+          [](Records& self, const Shapes& shapes) {
+            self.others.assign(shapes.begin(), shapes.end());
+          })
       .def_rw("shape_of", &Records::shape_of)
       .def("make_resident", &Records::make_resident);
 

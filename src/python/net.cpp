@@ -155,13 +155,17 @@ void bind_net(nb::module_& m) {
            [](const Solver& solver) {
              return handles(solver.history(), {{}, solver.net()->backend(), solver.net()});
            })
+      .def("averages",
+           [](const Solver& solver) {
+             return handles(solver.averages(), {{}, solver.net()->backend(), solver.net()});
+           })
       .def("run",
            [](Solver& solver, const std::vector<float>& rates) {
              return locked(*solver.net(), [&] { return solver.run(rates); });
            })
       .def("apply_update",
-           [](Solver& solver, float rate) {
-             locked(*solver.net(), [&] { solver.apply_update(rate); });
+           [](Solver& solver, const std::vector<float>& rates) {
+             locked(*solver.net(), [&] { solver.apply_update(rates); });
            })
       .def("profile", [](Solver& solver) {
         return pairs(locked(*solver.net(), [&] { return solver.profile(); }));

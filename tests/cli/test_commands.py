@@ -120,7 +120,7 @@ def test_a_terminal_gets_a_progress_bar():
         ("device_query --gpu 99", "cannot use GPU 99"),
         ("new mnist/FQReLu-QIP1 out", 'Did you mean "mnist/FQReLU-QIP-1"'),
         ("new mnist/CONV-ReLU-IP out --init qhe", "he or xavier"),
-        ("new mnist/FQReLU-QIP-1 out --data cifar10", "takes (1, 28, 28) images"),
+        ("new mnist/FQReLU-QIP-1 out --data photos", "photos is neither a named data set"),
         ("data cifar", 'Did you mean "cifar10"'),
         ("data mnist --from .", "has no train-images-idx3-ubyte"),
     ],

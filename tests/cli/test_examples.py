@@ -19,13 +19,18 @@ from support import ROOT, run_python, write
 def test_tutorial():
     pytest.importorskip("onnxruntime")
     shutil.copytree(ROOT / "examples/tutorial", ".", dirs_exist_ok=True)
+    for index in range(21):
+        file = Path(f"photos/{index % 2}/{index}.jpg" if index else "new-photos/a.jpg")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (40 + index, 50), (200 * (index % 2), 9, 99)).save(file)
     blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
     commands = "".join(code for kind, code in blocks if kind == "sh")
     subprocess.run(
         ["sh", "-ec", f'caffe() {{ "{sys.executable}" -m caffe "$@"; }}\n{commands}'], check=True
     )
     assert float(run_python("-c", blocks[-1][1]).stdout) > 0.94
-    assert Path("curves.png").exists()
+    assert Path("curves.png").exists() and Path("model.onnx").exists()
+    assert "new-photos/a.jpg,0," in Path("predictions.csv").read_text()
 
 
 def test_batch_norm_study():

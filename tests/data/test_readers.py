@@ -14,7 +14,7 @@ from caffe import layers as L
 from caffe.cli import main
 from caffe.data import folders, hdf5_rows
 from caffe.data.lmdb_file import LmdbFile
-from caffe.study.data import load_data
+from caffe.data.splits import Origin, Splits
 from support import assert_close, net_from, write
 
 
@@ -99,7 +99,7 @@ READERS = {
     "grey list": lambda: first_batch("ImageData", source="list", is_color=False),
     "raw": converted,
     "encoded": lambda: converted("--encoded"),
-    "study": lambda: load_data("set").splits["train"][0],
+    "study": lambda: Splits(Origin("set")).splits["train"][0],
     "io": lambda: 255 * np.array([caffe.io.load_image(io.BytesIO(Path(f"set/train/a/{i}.png").read_bytes())).transpose(2, 0, 1) for i in "01"]),
 }  # fmt: skip
 

@@ -174,7 +174,7 @@ def test_a_file_of_another_kind_is_called_what_it_is(content, kind):
     ("train --solver solver.prototxt --snapshot s_iter_1.caffemodel", "is a caffemodel, not a solver state"),
     ("train --solver net.prototxt", '"layer" belongs in a net'),
     ("time --model solver.prototxt", '"net" belongs in a solver'),
-    ("study run mnist --out o --data s_iter_1.caffemodel", "is a caffemodel, not an .npz file"),
+    ("study run mnist --out o --data s_iter_1.caffemodel", "is a caffemodel, not a NumPy file"),
 ])  # fmt: skip
 def test_caffes_own_files_in_the_wrong_place_are_named(arguments, message, capsys):
     solver_from(

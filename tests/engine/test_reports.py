@@ -159,7 +159,7 @@ def test_stored_files_run_no_code(capsys):
     assert not Path("ran").exists()
     np.savez("data.npz", x=np.array([{}]), y=[0])
     assert main(["study", "run", "mnist", "--data", "data.npz", "--out", "study", "--cpu"]) == 1
-    assert "allow_pickle=False" in capsys.readouterr().err
+    assert "never unpickled" in capsys.readouterr().err
 
 
 def test_a_damaged_lmdb_page_is_named():

@@ -16,7 +16,7 @@ from PIL import Image
 import caffe
 from caffe import study
 from caffe.cli import main
-from caffe.study.data import load_data
+from caffe.data.splits import Origin, Splits
 from caffe.study.folder import StudyFolder
 from support import ROOT, run_python, write
 
@@ -228,7 +228,8 @@ def test_a_builder_and_a_baseline():
         ({"factors": FACTORS.replace("4]", "2]")}, "different levels"),
         ({"factors": FACTORS.replace("SQ", "SX")}, r"SXReLU 2.*SXReLU"),
         ({"net": NET.replace("${units}", "${unit}")}, r"units"),
-        ({"net": NET[: NET.rindex("layer")]}, "Accuracy layer"),
+        ({"top": 'response = "acc"'}, 'has no output "acc"'),
+        ({"top": 'goal = "best"'}, 'with goal = "highest" or "lowest"'),
         ({"replicates": 10**9}, "at most 100,000"),
     ],
 )
@@ -247,7 +248,7 @@ def test_class_folders_and_databases_give_the_same_data(rng):
     write("images/cat/.DS_Store", "")
     write("list.txt", "".join(f"{name} {i // 5}\n" for i, name in enumerate(names)))
     assert main(["convert_imageset", "./", "list.txt", "db"]) == 0
-    folders, database = load_data("images"), load_data("db")
+    folders, database = Splits(Origin("images")), Splits(Origin("db"))
     assert (folders.size("train"), folders.size("test"), folders.classes) == (8, 2, 2)
     assert (folders.colour, database.colour) == ("RGB", "BGR")
     np.testing.assert_array_equal(folders.splits["test"][0], database.splits["test"][0][:, ::-1])
@@ -352,3 +353,37 @@ def test_any_factor_name_is_reported_or_refused_before_training():
     for names in (("_epoch", "b"), ("a", "A"), ("seed", "b")):
         with pytest.raises(caffe.Error, match="factor"):
             named(*names)
+
+
+def test_a_regression_is_studied_and_each_run_works_from_its_folder(rng, capfd):
+    clean = rng.normal(size=(150, 2, 12)).astype("f4")
+    np.savez("waves.npz", x=clean + rng.normal(0, 0.3, clean.shape), y=clean)
+    write("net.prototxt", """
+        layer { name: "d" type: "Data" top: "noisy" top: "clean" data_param { batch_size: 16 } }
+        layer { name: "c" type: "Convolution" bottom: "noisy" top: "c" convolution_param {
+          num_output: ${channels} kernel_size: 1 weight_filler { type: "xavier" } } }
+        layer { name: "e" type: "EuclideanLoss" bottom: "c" bottom: "clean" top: "misfit" }""")  # fmt: skip
+    write("d.toml", 'data = "waves.npz"\nnet = "net.prototxt"\npictures = false\nvalidation = 0.2\nepochs = 3\nreplicates = 3\n[factors]\nrate = [1e-5, 0.01]\n[solver]\nbase_lr = "${rate}"\nema_decay = 0.5')  # fmt: skip
+    assert main(["study", "run", "d.toml", "--cpu", "--out", "first"]) == 0
+    Path("first").rename("out")
+    assert main(["study", "report", "out"]) == 0
+    page = Path("out/report/report.html").read_text()
+    assert "lowest mean is blue" in page and "Each dot is a run" in page
+    assert page.index("<td>0.01</td>") < page.index("<td>1e-05</td>")
+    for fact in ("96 for training", "base_lr 0.01 or 1e-05", "batch_size 16", f"qcaffe ({caffe.__version__})"):  # fmt: skip
+        assert fact in page
+
+    run = min(Path("out/runs").iterdir())
+    row = json.loads((run / "result.json").read_text())
+    capfd.readouterr()
+    assert main(["test", "--cpu", "--model", f"{run}/train_test.prototxt", "--weights", f"{run}/best.caffemodel"]) == 0  # fmt: skip
+    assert float(capfd.readouterr().err.split("misfit = ")[-1].split()[0]) == pytest.approx(row["test_misfit"], 1e-5)  # fmt: skip
+    model = caffe.load(run / "best.caffemodel")
+    assert model.evaluate("out/data.json#test")["misfit"] == pytest.approx(row["test_misfit"], 1e-5)
+    caffe.set_num_threads(1)
+    again = caffe.get_solver(run / "solver.prototxt")
+    again.solve()
+    assert again.test()["misfit"] == pytest.approx(row["final_test_misfit"], 1e-6)
+    np.savez("waves.npz", x=clean, y=clean)
+    with pytest.raises(caffe.Error, match="has changed since the study"):
+        caffe.get_solver(run / "solver.prototxt")

@@ -109,7 +109,7 @@ def test_resume_starts_only_if_there_is_nothing_and_repeats_nothing(expected, ca
             == 0
         )
     assert capsys.readouterr().err.count("Finetuning") == 1
-    assert len(list(Path("run/snapshots").iterdir())) == 6
+    assert len(list(Path("run/snapshots").glob("*iter*"))) == 6
     for file in Path("run/snapshots").glob("*.caffemodel"):
         file.write_bytes(b"")
     assert train("run/solver.prototxt", "--resume") == 1
@@ -120,7 +120,7 @@ def test_resume_starts_only_if_there_is_nothing_and_repeats_nothing(expected, ca
 def test_a_full_disk_leaves_earlier_snapshots_whole(form):
     solver = caffe.get_solver(project("run", snapshot_format=form))
     solver.step(10)
-    before = {path: path.read_bytes() for path in Path("run/snapshots").iterdir()}
+    before = {path: path.read_bytes() for path in Path("run/snapshots").glob("*iter*")}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
@@ -129,7 +129,7 @@ def test_a_full_disk_leaves_earlier_snapshots_whole(form):
                 action()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert {path: path.read_bytes() for path in Path("run/snapshots").iterdir()} == before
+    assert {path: path.read_bytes() for path in Path("run/snapshots").glob("*iter*")} == before
 
 
 def test_recurrent_and_memory_layers_resume_exactly(device, rng):

@@ -25,7 +25,7 @@ def _seconds(project: models.Project, card: _core.GpuProperties) -> float:
         with device.using(_core.cuda_backend(-1, card, True, Compiler(card.architecture))):
             solver = caffe.get_solver(subjects.write(project))
         start = time.perf_counter()
-        solver._core.run([0.1])  # step() would wait for an iteration to be counted
+        solver._core.run([0.1] * 4)  # step() would wait for an iteration to be counted
         return time.perf_counter() - start
 
 

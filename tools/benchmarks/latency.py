@@ -29,7 +29,15 @@ def run(options: argparse.Namespace) -> None:
             solver.net.forward()  # for the batch norms
             solver.net.save("weights")
             net = caffe.Net("subject/deploy.prototxt", caffe.TEST, weights="weights")
-            export("subject/deploy.prototxt", "weights", "onnx", "model", overwrite=True)
+            export(
+                "subject/deploy.prototxt",
+                "weights",
+                "onnx",
+                "model",
+                overwrite=True,
+                fixed_size=True,
+                check=False,
+            )
             image, runs = np.array(solver.net.blobs["data"].data), []
             for threads in {1, _core.cpu_threads()}:
                 settings = onnxruntime.SessionOptions()

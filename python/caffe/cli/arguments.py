@@ -8,10 +8,21 @@ from typing import Any, NoReturn
 
 import caffe
 from caffe._core import Error
-from caffe.cli import check, converters, describe, evaluate, plot, prepare, train
+from caffe.cli import (
+    check,
+    converters,
+    describe,
+    evaluate,
+    model_flags,
+    plot,
+    predict,
+    prepare,
+    train,
+)
 from caffe.cli.devices import query_devices
 from caffe.data.catalogue import DATA_SETS
 from caffe.data.folders import IMAGENET300K
+from caffe.models.recipes import RECIPES
 from caffe.support.errors import suggestion
 
 _SWITCHES = ("gray", "shuffle", "check_size", "encoded")
@@ -89,9 +100,17 @@ def _add_reports(verb: Callable[..., argparse.ArgumentParser]) -> None:
     draw.add_argument("--phase", choices=("TRAIN", "TEST", "ALL"), type=str.upper)
     draw.add_argument("--display_lrm", action="store_true", help="show each lr_mult")
     curves = verb("plot", plot.plot)
-    curves.add_argument("logs", nargs="+", type=Path, metavar="LOG")
+    curves.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="or a _metrics.csv")
     curves.add_argument("--out", type=Path, help="the picture (default: LOG.png)")
     curves.add_argument("--csv", type=Path, help="the table (default: beside the picture)")
+
+
+def _add_predict(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    command.add_argument("paths", nargs="+", metavar="PATH", help="images, folders or .npy files")
+    command.add_argument("--top", type=int, default=1, metavar="K", help="classes for each file")
+    command.add_argument("--out", type=Path, metavar="FILE", help="a .csv or .npy (default: print)")
+    model_flags.add_flags(command)
+    return command
 
 
 def _study(action: str) -> Callable[[argparse.Namespace], None]:
@@ -126,7 +145,10 @@ def _add_study(study: argparse.ArgumentParser) -> None:
     report.add_argument(
         "--out", metavar="DIR", type=Path, help="default: report, in the study's folder"
     )
-    report.add_argument("--response", metavar="COLUMN", help="default: test_accuracy")
+    report.add_argument(
+        "--response", metavar="COLUMN", help="default: the study's, or test_accuracy"
+    )
+    report.add_argument("--goal", choices=("highest", "lowest"), help="which response is best")
     report.add_argument("--factors", metavar="A,B,C")
 
 
@@ -145,7 +167,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> tuple[_Parser, list[str]]:
-    parser = _Parser(prog="caffe", description=caffe.__doc__)
+    parser = _Parser(prog="caffe", description=(caffe.__doc__ or "").partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"qcaffe {caffe.__version__}")
     verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
 
@@ -163,11 +185,12 @@ def _parser() -> tuple[_Parser, list[str]]:
     new.add_argument("model", nargs="?", help="such as mnist/FQReLU-QIP-1")
     new.add_argument("folder", nargs="?", type=Path)
     new.add_argument("--init", help="qhe (the default), qxavier, he or xavier")
-    new.add_argument("--data", help="a named set, or for imagenet models a folder")
+    new.add_argument("--data", help="a folder of class folders, an .npz file or a named set")
     new.add_argument("--epochs", type=int, help="default: the paper's")
-    new.add_argument("--classes", type=int, help="for imagenet models (default: the data's)")
-    new.add_argument("--image-size", type=int, help="for imagenet models (default: 224)")
-    new.add_argument("--batch-size", type=int, help="for imagenet models (default: 10)")
+    new.add_argument("--recipe", choices=RECIPES, help="how it is trained (default: paper)")
+    new.add_argument("--classes", type=int, help="default: the data's")
+    new.add_argument("--image-size", type=int, help="default: the data's, or else the paper's")
+    new.add_argument("--batch-size", type=int, help="default: the recipe's")
     new.add_argument("--cosine", action="store_true", help="for imagenet models: decay, not steps")
     new.add_argument("--augment", action="store_true", help="mirror and shift CIFAR-10 images")
     new.add_argument("--force", action="store_true", help="replace files that differ")
@@ -192,8 +215,10 @@ def _parser() -> tuple[_Parser, list[str]]:
     training.add_argument(
         "--resume", action="store_true", help="go on from the newest snapshot, if there is one"
     )
+    training.add_argument("--tensorboard", action="store_true", help="also write its events")
     for command in (
         training,
+        _add_predict(verb("predict", predict.predict, "weights model gpu plugin")),
         verb("test", evaluate.test, "model weights iterations gpu level stage plugin"),
         verb("time", evaluate.benchmark, "model iterations phase gpu level stage plugin"),
         verb("check", check.check, "gpu"),
@@ -202,7 +227,12 @@ def _parser() -> tuple[_Parser, list[str]]:
             "--cpu", action="store_true", help="use the CPU even if there is a GPU"
         )
     export = verb("export", prepare.export, "model weights level stage")
-    export.add_argument("--format", choices=("caffe", "onnx"), type=str.lower, required=True)
+    model_flags.add_flags(export)
+    export.add_argument("--fixed-size", action="store_true", help="leave only ONNX's batch open")
+    export.add_argument(
+        "--no-check", action="store_false", dest="check", help="do not run the ONNX file"
+    )
+    export.add_argument("--format", choices=("caffe", "onnx"), type=str.lower, default="onnx")
     export.add_argument("--out", metavar="PATH", required=True, help="the suffixes are added")
     export.add_argument("--input-shape", metavar="C,H,W", help="instead of opening a data source")
     export.add_argument("--force", action="store_true", help="replace files that differ")
@@ -226,6 +256,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             words.insert(0, words.pop(index))
             break
     options, extra = parser.parse_known_args(words)
+    while extra and "paths" in options and not extra[0].startswith("-"):  # on both sides of a flag
+        options.paths.append(extra.pop(0))
     if extra:
         hint = ". Files follow a flag, such as --solver or --model"
         if extra[0].startswith("-"):

@@ -14,7 +14,7 @@ def multiply_adds(graph: Graph, node: Node) -> int:
     if node.type in ("LSTM", "RNN"):
         steps, items = graph.blobs[node.top[0]].shape[:2]
         return steps * items * sum(blob.count for blob in node.blobs if len(blob.shape) == 2)
-    if node.type.endswith("onvolution"):
+    if "onvolution" in node.type:
         # Each element of this side meets every weight of one filter.
         side = node.bottom if "Deconvolution" in node.type else node.top
         per_element = math.prod(node.blobs[0].shape[1:])

@@ -3,9 +3,11 @@
 import argparse
 import shlex
 
+from caffe import export as exporting
 from caffe import models
 from caffe._core import Error
 from caffe.cli.flags import listed, required
+from caffe.cli.model_flags import is_preprocessing_given, open_model
 from caffe.data import catalogue, folders, named
 from caffe.data.databases import creating_database, require_new
 from caffe.proto.arrays import array_to_datum
@@ -28,9 +30,14 @@ def new(options: argparse.Namespace) -> None:
         image_size=options.image_size,
         batch_size=options.batch_size,
         cosine=options.cosine,
+        recipe=options.recipe,
     )
     solver = project.write(options.folder, options.force)
-    print(f"Wrote {options.model} to {options.folder}. To train it:")
+    shape = " x ".join(map(str, project.deploy.layer[0].input_param.shape[0].dim[1:]))
+    print(f"Wrote {options.model}, for images of {shape}, to {options.folder}.")
+    if share := project.train_test.layer[0].data_param.validation:
+        print(f"The data has no test part, so {share:.0%} of it is held out for the tests.")
+    print("To train it:")
     print(f"  caffe train --solver {shlex.quote(str(solver))}")
 
 
@@ -70,19 +77,27 @@ def data(options: argparse.Namespace) -> None:
 
 def export(options: argparse.Namespace) -> None:
     """Write a trained model for BVLC Caffe or for ONNX."""
-    from caffe.export import export
-
     sizes = listed(options.input_shape)
     if not all(size.isdecimal() and int(size) for size in sizes):
         raise Error(f'--input-shape takes sizes such as 3,224,224, not "{options.input_shape}"')
-    files = export(
-        required(options, "model"),
-        listed(required(options, "weights")),
-        options.format,
-        options.out,
-        input_shape=list(map(int, sizes)),
-        level=options.level,
-        stages=listed(options.stage),
-        overwrite=options.force,
-    )
-    print("Wrote", " and ".join(map(str, files)))
+    weights = listed(required(options, "weights"))
+    settings = {
+        "overwrite": options.force,
+        "fixed_size": options.fixed_size,
+        "check": options.check,
+    }
+    if options.model and not is_preprocessing_given(options):
+        settings |= {
+            "input_shape": list(map(int, sizes)),
+            "level": options.level,
+            "stages": listed(options.stage),
+        }
+        files = exporting.export(options.model, weights, options.format, options.out, **settings)
+        print("Wrote", " and ".join(map(str, files)))
+        return
+    if sizes or options.level is not None or options.stage:
+        raise Error("--input-shape, --level and --stage need --model, and no preprocessing")
+    model = open_model(options)
+    print("Wrote", " and ".join(map(str, model.export(options.out, options.format, **settings))))
+    for own in model.inputs:
+        print(f'Its input "{own.stated.input}" takes {own.describe()}.')

@@ -8,8 +8,8 @@ from datetime import timedelta
 from caffe import study
 from caffe._core import Error
 from caffe.cli.flags import listed
-from caffe.cli.progress import new_bar
 from caffe.study.folder import Row, StudyFolder
+from caffe.support.bars import new_bar
 from caffe.support.logs import LogStream
 
 
@@ -20,7 +20,8 @@ def _duration(seconds: float) -> str:
 class _Progress:
     """A line for each run, under a bar if there is a terminal."""
 
-    def __init__(self) -> None:
+    def __init__(self, response: str) -> None:
+        self._column, self._format = f"test_{response}", ".2%" if "accuracy" in response else ".4g"
         self.bar = new_bar("{task.description}", disable=not LogStream().isatty())
         self._task = self.bar.add_task("checking the nets", total=None)
 
@@ -32,7 +33,7 @@ class _Progress:
             each = (time.monotonic() - self._start) / (done - self._before)
             status += f", {_duration(each * (total - done))} left"
         result = (
-            f": {row['run']} {row['test_accuracy']:.2%}{' diverged' * row['diverged']}"
+            f": {row['run']} {row[self._column]:{self._format}}{' diverged' * row['diverged']}"
             if row
             else ""
         )
@@ -63,7 +64,7 @@ def run(options: argparse.Namespace) -> None:
     if options.dry_run:
         return _dry_run(design, options, resources)
     try:
-        with (progress := _Progress()).bar:
+        with (progress := _Progress(design.response.name)).bar:
             study.run(design, options.out, resources, progress)
     except KeyboardInterrupt:
         LogStream().write("Stopped. The same command carries on from here.\n")
@@ -77,6 +78,7 @@ def report(options: argparse.Namespace) -> None:
     if not options.out and options.results.is_file():
         raise Error("a report on a CSV file needs --out DIR")
     out = options.out or options.results / "report"
+    factors = listed(options.factors)
     print(
-        "Wrote", study.write_report(options.results, out, options.response, listed(options.factors))
+        "Wrote", study.write_report(options.results, out, options.response, factors, options.goal)
     )

@@ -12,8 +12,9 @@ from caffe.cli.flags import listed, required
 from caffe.proto import caffe_pb2
 from caffe.support.logs import LogStream, log
 from caffe.support.signals import FATAL
+from caffe.training.monitor import Monitor
 from caffe.training.settings import SolverSettings
-from caffe.training.solver import Monitor, Solver
+from caffe.training.solver import Solver
 
 
 class _SnapshotRequests(Monitor):
@@ -63,7 +64,18 @@ def _settings(options: argparse.Namespace) -> SolverSettings:
     )
     if options.snapshot or options.weights:
         del param.weights[:]
+    if options.tensorboard:
+        param.tensorboard = True
     return settings
+
+
+def _start_record(solver: Solver) -> None:
+    """A run that writes no weights needs no folder that it can write to."""
+    if not (solver.param.snapshot or solver.param.snapshot_after_train or solver.best):
+        try:
+            solver.start_record()
+        except Error as error:
+            log.warning("This run keeps no record: %s", error)
 
 
 def train(options: argparse.Namespace) -> None:
@@ -72,7 +84,7 @@ def train(options: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         display = None
         if LogStream().isatty():
-            from caffe.cli.progress import ProgressDisplay
+            from caffe.training.terminal import ProgressDisplay
 
             display = stack.enter_context(ProgressDisplay(Path(options.solver)))
         device = choose_device(options, settings.param)
@@ -83,7 +95,11 @@ def train(options: argparse.Namespace) -> None:
             log.info("Resuming from %s", resumed)
         for file in () if resumed else listed(options.weights):
             log.info("Finetuning from %s", file)
-            solver.net.copy_from(file)
+            solver.fine_tune(file)
+        if options.snapshot:
+            log.info("Restoring previous solver status from %s", options.snapshot)
+            solver.restore(options.snapshot)
+        _start_record(solver)
         if display:
             display.follow(solver, device)
         effects = dict.fromkeys(FATAL, "stop") | {
@@ -92,4 +108,4 @@ def train(options: argparse.Namespace) -> None:
         }
         log.info("Starting Optimization")
         with _handling_signals(solver, effects):
-            solver.solve(options.snapshot)
+            solver.solve()

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from caffe._core import Error
 from caffe.support.errors import suggestion
 
+NAMED_PREFIX = "dataset:"
+
 
 @dataclass(frozen=True)
 class DataSet:

@@ -58,18 +58,17 @@ class Cropping:
     def resizes(self) -> bool:
         return self.any_box or self.shorter_side > 0
 
-    def __call__(self, image: NDArray[Any], bits: int) -> NDArray[Any]:
-        """`bits` has 32 random bits for each of the two offsets."""
-        _, height, width = image.shape
+    def scaled(self, image: NDArray[Any]) -> NDArray[Any]:
+        shorter = min(image.shape[1:])
+        if self.any_box or self.shorter_side in (0, shorter):
+            return image
+        return images.resize(image, *(n * self.shorter_side // shorter for n in image.shape[1:]))
+
+    def cut(self, image: NDArray[Any], bits: int) -> NDArray[Any]:
+        """From a scaled image. `bits` has 32 random bits for each of the two offsets."""
         if self.any_box:
-            return images.resize(
-                image[:, *random_box(height, width, random.Random(bits))], self.size, self.size
-            )
-        if self.shorter_side:
-            shorter = min(height, width)
-            image = images.resize(
-                image, *(side * self.shorter_side // shorter for side in (height, width))
-            )
+            box = random_box(image.shape[1], image.shape[2], random.Random(bits))
+            return images.resize(image[:, *box], self.size, self.size)
         if not self.size:
             return image
         rooms = [side - self.size for side in image.shape[1:]]

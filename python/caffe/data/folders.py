@@ -45,7 +45,7 @@ def _files_in(folder: Path, name: str) -> list[str]:
     def refuse(error: OSError) -> None:
         raise Error(f"cannot read {error.filename}: {error.strerror}")
 
-    found, seen = [], {os.path.realpath(folder)}
+    found, seen = [], {os.path.realpath(folder)} if name else set()
     for parent, folders, files in os.walk(folder / name, onerror=refuse, followlinks=True):
         folders[:] = sorted(filter(_is_visible, folders))
         if (real := os.path.realpath(parent)) in seen:  # links can form a loop
@@ -55,6 +55,12 @@ def _files_in(folder: Path, name: str) -> list[str]:
         within = os.path.relpath(parent, folder)
         found += [f"{within}/{f}" for f in files if f[0] != "." and f.lower() not in _LITTER]
     return sorted(found)
+
+
+def images_in(folder: Path) -> list[str]:
+    """The paths of all images in a folder and below it."""
+    found = _files_in(folder, "")
+    return [str(folder / name) for name in found if name.lower().endswith(_SUFFIXES)]
 
 
 def _parts_in(root: Path) -> dict[str, Path]:

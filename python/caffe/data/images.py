@@ -73,10 +73,21 @@ def decode(content: bytes, colour: bool | None, size: tuple[int, int] = (0, 0)) 
             image = _read(content, flags[colour])
         elif colour and channels != 3:
             image = cv2.cvtColor(image, cv2.COLOR_GRAY2BGR if channels == 1 else cv2.COLOR_BGRA2BGR)
-    if all(size):
-        _check_size(*size)
-        image = cv2.resize(image, size[::-1])
-    return np.atleast_3d(image).transpose(2, 0, 1)
+    image = np.atleast_3d(image).transpose(2, 0, 1)
+    return resize_as_caffe(image, *size) if all(size) else image
+
+
+def with_channels(picture: NDArray[Any], channels: int) -> NDArray[Any]:
+    """(channels, height, width), from a grey, RGB or RGBA picture with its channels last."""
+    import cv2
+
+    if picture.shape[2] == 4:
+        opacity = picture[..., 3:] / np.float32(white := 255 if picture.max() > 1 else 1)
+        blended = picture[..., :3] * opacity + white * (1 - opacity)
+        picture = blended.round().astype(np.uint8) if picture.dtype == np.uint8 else blended
+    if picture.shape[2] != channels:
+        picture = cv2.cvtColor(picture, cv2.COLOR_GRAY2RGB if channels == 3 else cv2.COLOR_RGB2GRAY)
+    return np.atleast_3d(picture).transpose(2, 0, 1)
 
 
 def decode_photo(content: bytes) -> NDArray[Any]:
@@ -88,13 +99,17 @@ def decode_photo(content: bytes) -> NDArray[Any]:
     )
 
 
-def resize(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    """Averages when it shrinks an image, where Caffe's own resizing would skip pixels."""
+def resize_as_caffe(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    """Bilinear, which skips pixels when it shrinks an image."""
+    return resize(image, height, width, averages=False)
+
+
+def resize(image: NDArray[Any], height: int, width: int, averages: bool = True) -> NDArray[Any]:
     import cv2
 
     _check_size(height, width)
     shrinks = height < image.shape[1] and width < image.shape[2]
-    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+    method = cv2.INTER_AREA if shrinks and averages else cv2.INTER_LINEAR
     resized = cv2.resize(image.transpose(1, 2, 0), (width, height), interpolation=method)
     return np.atleast_3d(resized).transpose(2, 0, 1)
 

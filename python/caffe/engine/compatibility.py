@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from caffe._core import Error
 from caffe.support.logs import log as _logger
+from caffe.support.logs import terminal
 
 ONE_GPU = "training on several GPUs at once is not supported"
 
@@ -29,7 +30,7 @@ class Timer:
 
 def init_log(level: int = 0, stderr: bool = True) -> None:
     """Log from glog's level on: 0 for information, 1 for warnings, 2 for errors."""
-    _logger.setLevel(logging.INFO + 10 * level if stderr else logging.CRITICAL)
+    terminal.setLevel(logging.INFO + 10 * level if stderr else logging.CRITICAL)
 
 
 def log(message: str) -> None:

@@ -149,6 +149,8 @@ def _check_names(layers: list[PlacedLayer]) -> None:
 
 def _refuse_idle_settings(layer: PlacedLayer) -> None:
     """Caffe passes over these, although they ask for another result."""
+    if layer.param.loss_param.label_smoothing and layer.param.type != "SoftmaxWithLoss":
+        raise Error(f"{layer.place}: label_smoothing is for SoftmaxWithLoss")
     for block, (fields, takers, others) in _ONLY_FOR.items():
         if layer.param.type not in others:
             continue

@@ -27,6 +27,12 @@ class Layer:
         self.phase: int = self.layer_param.phase
         self.blobs = BlobVec()
 
+    def __repr__(self) -> str:
+        shapes = ", ".join(str(blob.shape) for blob in self.blobs)
+        return (
+            f"<{self.type} layer {self.layer_param.name!r}{f' with blobs {shapes}' * bool(shapes)}>"
+        )
+
     def setup(self, bottom: list[Blob], top: list[Blob]) -> None:
         """Called once: check the bottoms, read param_str and add parameters."""
 

@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 
 from caffe import _core
 from caffe._core import Error
-from caffe.data.sources import attach_files
-from caffe.engine import batches, device, positions, python_layers, weights
+from caffe.data.sources import attach_files, find_beside
+from caffe.engine import batches, device, mixing, positions, python_layers, trained, weights
 from caffe.engine.advice import Advice
 from caffe.engine.description import Description
 from caffe.engine.graph import Graph
 from caffe.engine.layer import BlobVec, Layer
+from caffe.engine.net_source import NetSource, description_of
 from caffe.engine.runner import Arrays, Callback, Runner
 from caffe.engine.seeds import next_seed
 from caffe.proto import Message, caffe_pb2, wire
@@ -35,11 +36,15 @@ class Net:
     """A net on the device that was selected when it was created.
 
     Net(prototxt, phase, weights=None, level=0, stages=None), or Net(prototxt, weights, phase).
+    A NetSpec or a NetParameter can stand for the prototxt's path.
+
+    `blobs` and `params` map names to blobs, whose `data` and `diff` are NumPy views. `inputs` and
+    `outputs` are names of blobs, and `graph` has the layers and how they are joined.
     """
 
     def __init__(
         self,
-        network_file: StrPath,
+        network_file: NetSource,
         phase: int | StrPath = TEST,
         level: int | None = None,
         stages: Iterable[str] | None = None,
@@ -49,7 +54,7 @@ class Net:
             weights, phase, level = phase, TEST if level is None else level, None
         if phase not in (TRAIN, TEST):
             raise Error(f"the phase must be caffe.TRAIN or caffe.TEST, not {phase}")
-        description = Description.read(network_file)
+        description = description_of(network_file)
         self._build(description, description.state(phase, level, stages), next_seed())
         if weights is not None:
             self.copy_from(weights)
@@ -77,10 +82,14 @@ class Net:
         passes: int = 1,
         planned: bool | None = None,
     ) -> None:
-        placed = description.layers(state)
+        self.description, self.state = description, state
+        # A TrainedModel that is saved with the weights. A solver gives its nets one.
+        self.trained: Message | None = None
+        placed = mixing.wired(description, state).layers(state)
         backend = device.backend()
         specs, steps = [], {}
         for index, layer in enumerate(placed):
+            find_beside(layer.param, description.origin.file)
             specs.append(spec := _core.LayerSpec(to_params(layer.param), layer.place))
             spec.passes_at_once = passes
             with at_place(layer.place):
@@ -125,6 +134,20 @@ class Net:
             for top, weight in zip(node.top, node.loss_weights, strict=True):
                 self._blob_loss_weights[top] = weight
         self.blob_loss_weights = OrderedDict(zip(names, self._blob_loss_weights, strict=True))
+
+    def __repr__(self) -> str:
+        def shapes(names: Iterable[str]) -> str:
+            return ", ".join(f"{name} {self.blobs[name].shape}" for name in names)
+
+        starts = (node.name for node in self.graph.nodes if not node.bottom and not node.blobs)
+        return (
+            f"<caffe.Net{f' {self.name!r}' * bool(self.name)} in "
+            f"{caffe_pb2.Phase.Name(self.graph.phase)} on {self.runner.core.backend.name}: "
+            f"{sum(not node.is_inserted for node in self.graph.nodes)} layers and "
+            f"{self.learned_parameters():,} parameters, from "
+            f"{shapes(top for name in starts for top in self.top_names[name])} to "
+            f"{shapes(self.outputs)}>"
+        )
 
     def forward(
         self,
@@ -222,9 +245,13 @@ class Net:
         )
 
     def clear_param_diffs(self) -> None:
+        """Set the parameters' gradients to zero. Each backward pass adds to them."""
         self.runner.core.clear_gradients()
 
     def copy_from(self, weights_file: StrPath) -> None:
+        """Load the weights of the layers that have the same names in a caffemodel."""
+        if self.description.param.require_trained_layers:
+            trained.require_same_layers(weights_file, self.description, self.state)
         self.advice.note_loaded(weights.load_weights(weights_file, self.graph))
 
     load_hdf5 = copy_from
@@ -241,16 +268,24 @@ class Net:
         weights.share(self.runner.core, self.graph, other.graph)
 
     def save(self, weights_file: StrPath, with_diffs: bool = False) -> None:
-        pieces = weights.serialised(self.name, self.graph, with_diffs)
+        """Write a caffemodel. That of a solver's net is all that caffe.load needs."""
+        pieces = self.serialised(with_diffs)
         wire.require_fit(wire.size_of(pieces), str(weights_file), "Use save_hdf5")
         write_pieces(weights_file, wire.sealed(pieces))
 
+    def serialised(self, with_diffs: bool = False) -> wire.Pieces:
+        """The content of a caffemodel, as views of the weights."""
+        model = caffe_pb2.NetParameter(trained=trained.to_save(self)).SerializeToString()
+        return [model, *weights.serialised(self.name, self.graph, with_diffs)]
+
     def to_proto(self, with_diffs: bool = False) -> Message:
+        """A NetParameter with the layers and their weights."""
         pieces = weights.serialised(self.name, self.graph, with_diffs)
         return caffe_pb2.NetParameter.FromString(b"".join(pieces))
 
     def save_hdf5(self, weights_file: StrPath, with_diffs: bool = False) -> None:
-        weights.write_hdf5(weights_file, self.graph, with_diffs)
+        """Like save, in HDF5, which has no limit of size."""
+        weights.write_hdf5(weights_file, self.graph, with_diffs, trained.to_save(self))
 
     def _forward(self, first: int, last: int) -> None:
         self.runner.forward(first, last)

@@ -27,6 +27,9 @@ class Runner:
         self._sizes_vary = any(spec.has_varying_records for spec in specs) or any(
             node.sizes_vary for node in graph.nodes
         )
+        self.records = {
+            index: spec.records for index, spec in enumerate(specs) if spec.record_count
+        }
         # Of each source that has an end.
         self.record_counts = {
             index: count

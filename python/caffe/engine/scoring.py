@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe._core import Error
+from caffe.engine import positions
 from caffe.engine.graph import Graph, Node
+from caffe.engine.prediction import is_lower_better
 from caffe.engine.runner import Arrays, Runner
 from caffe.proto import caffe_pb2
 
@@ -49,6 +51,15 @@ def _labelled_outputs(graph: Graph) -> dict[int, tuple[Node, int]]:
     return {blob: found[blob] for blob in graph.outputs if blob in found}
 
 
+def _steady_outputs(graph: Graph) -> list[int]:
+    """Those with a mean: not a list of detections, nor a row for each of them."""
+    varying: set[int] = set()
+    for node in graph.nodes:
+        if node.sizes_vary or varying.intersection(node.bottom):
+            varying.update(top for top in node.top if graph.blobs[top].shape)
+    return [blob for blob in graph.outputs if blob not in varying]
+
+
 def _count_labels(graph: Graph, node: Node, top: int) -> Weight:
     labels = graph.blobs[node.bottom[1]].read().ravel()
     counted = labels[labels != _ignored_label(node)]
@@ -64,6 +75,7 @@ class Tally:
         self.totals: dict[str, NDArray[np.float64]] = {}
         self.weights: dict[str, Weight] = {}
         self._labelled = cache(_labelled_outputs)
+        self._steady = cache(_steady_outputs)
 
     def means(self) -> Arrays:
         return {
@@ -79,7 +91,7 @@ class Tally:
 
     def add_last_pass(self, graph: Graph, items: int = 1) -> None:
         labelled = self._labelled(graph)
-        for blob in graph.outputs:
+        for blob in self._steady(graph):
             name, values = graph.blob_names[blob], graph.blobs[blob].read().astype(float)
             weight = _count_labels(graph, *labelled[blob]) if blob in labelled else items
             usual = self.totals.get(name, values)
@@ -138,6 +150,27 @@ def size_of_data(runner: Runner) -> tuple[int, int] | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
+def producer(graph: Graph, name: str) -> Node:
+    blob = graph.blob_names.index(name)
+    node = next(node for node in reversed(graph.nodes) if blob in node.top)
+    return producer(graph, graph.blob_names[node.bottom[0]]) if node.is_inserted else node
+
+
+def is_accuracy(graph: Graph, output: str) -> bool:
+    return producer(graph, output).type == "Accuracy"
+
+
+def main_output(graph: Graph) -> str:
+    """The first accuracy, or else the first loss."""
+    names = [graph.blob_names[blob] for blob in sorted(graph.outputs)]
+    for lower in (False, True):
+        for name in (
+            name for name in names if is_lower_better(producer(graph, name).param) is lower
+        ):
+            return name
+    raise Error("the test net has neither an accuracy nor a loss. Name the output that counts")
+
+
 def _forward_short_batch(runner: Runner, items: int) -> None:
     sources = _sources(runner)
     for node in sources:
@@ -151,17 +184,41 @@ def _forward_short_batch(runner: Runner, items: int) -> None:
             runner.forward(before + 1, after - 1)
 
 
+def _forward_rest(runner: Runner, records: int, batch: int) -> int:
+    try:
+        _forward_short_batch(runner, rest := records % batch)
+    except Error as error:
+        raise Error(
+            f"the last {rest} of {records} records cannot be run: {error}. Choose a batch_size "
+            "that divides them, or a number of iterations"
+        ) from None
+    return rest
+
+
 def each_batch_once(runner: Runner, records: int, batch: int) -> Iterator[int]:
     """Runs a new net over its data, and gives the size of each batch. The last may be short."""
     for _ in range(records // batch):
         runner.forward()
         yield batch
-    if rest := records % batch:
+    if records % batch:
+        yield _forward_rest(runner, records, batch)
+
+
+def score_each_record(runner: Runner, between: Callable[[], None]) -> Tally:
+    """Goes over the data from its start."""
+    runner.core.reshape()
+    if not (size := size_of_data(runner)):
+        raise Error("test_iter: 0 needs sources that have an end, and agree on it and the batch")
+    records, batch = size
+    positions.set_cursors(
+        runner, {k: (seed, 0) for k, (seed, _) in positions.cursors(runner).items()}
+    )
+    tally = Tally().add_passes(runner, records // batch, batch, between)
+    if records % batch:
+        blobs = [runner.graph.blobs[top] for node in _sources(runner) for top in node.top]
         try:
-            _forward_short_batch(runner, rest)
-        except Error as error:
-            raise Error(
-                f"the last {rest} of {records} records cannot be run: {error}. Choose a batch_size "
-                "that divides them, or give --iterations"
-            ) from None
-        yield rest
+            tally.add_last_pass(runner.graph, _forward_rest(runner, records, batch))
+        finally:
+            for blob in blobs:
+                blob.reshape(batch, *blob.shape[1:])
+    return tally

@@ -1,7 +1,7 @@
 """Copies between a net's parameters and a caffemodel, binary or HDF5."""
 
 import os
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, unquote
@@ -21,6 +21,10 @@ from caffe.support.logs import log
 
 Assignments = list[tuple[Blob, NDArray[np.float32]]]
 Parameters = Mapping[str, Sequence[Blob]]
+# Whether a layer is to have the file's weights, given how they misfit it, if they do.
+Takes = Callable[[str, Error | None], bool]
+
+TRAINED_IN_HDF5 = "trained"
 
 # By a layer's type and a file's count of blobs.
 _OTHER_FORMS = {
@@ -142,9 +146,12 @@ def _is_usable_path(name: str, layers: set[str]) -> bool:
     )
 
 
-def write_hdf5(path: StrPath, graph: Graph, with_diffs: bool) -> None:
+def write_hdf5(path: StrPath, graph: Graph, with_diffs: bool, trained: Message | None) -> None:
     names = {node.name for node in graph.nodes if node.blobs}
     with create_hdf5(path) as file:
+        if trained is not None:
+            content = np.frombuffer(trained.SerializeToString(), np.uint8)
+            file.create_dataset(TRAINED_IN_HDF5, data=content, fletcher32=True)
         for side in ("data", "diff")[: 1 + with_diffs]:
             layers = file.create_group(side)
             for node in (node for node in graph.nodes if node.blobs):
@@ -169,15 +176,19 @@ def serialised(name: str, graph: Graph, with_diffs: bool = False) -> wire.Pieces
     return wire.extended(caffe_pb2.NetParameter(name=name), "layer", map(layer, graph.nodes))
 
 
-def share(core: Net, graph: Graph, owner: Graph) -> None:
-    """A layer's name counts before a parameter's."""
-    by_layer = {node.name: node.blobs for node in owner.nodes}
-    by_name = {
+def by_parameter_name(graph: Graph) -> dict[str, Blob]:
+    return {
         spec.name: blob
-        for node in owner.nodes
+        for node in graph.nodes
         for spec, blob in zip(node.param.param, node.blobs, strict=False)
         if spec.name
     }
+
+
+def share(core: Net, graph: Graph, owner: Graph) -> None:
+    """A layer's name counts before a parameter's."""
+    by_layer = {node.name: node.blobs for node in owner.nodes}
+    by_name = by_parameter_name(owner)
     for node in sorted((n for n in graph.nodes if n.blobs), key=lambda n: n.name in by_layer):
         theirs: Sequence[Blob | None] = [by_name.get(spec.name) for spec in node.param.param]
         if node.name in by_layer and len(theirs := by_layer[node.name]) != len(node.blobs):
@@ -232,8 +243,21 @@ def _fit_forks(
             stored.setdefault(node.name, [None])
 
 
-def load_weights(path: StrPath, graph: Graph) -> list[str]:
-    """Load by layer name, and return the layers left unfilled. Nothing changes if any misfits."""
+def _misfit(stored: Sequence[Stored | None], blobs: Sequence[Blob]) -> Error | None:
+    try:
+        match_blobs(stored, blobs)
+    except Error as error:
+        return error
+    return None
+
+
+def load_weights(
+    path: StrPath, graph: Graph, takes: Takes | None = None, uses_all: bool = True
+) -> list[str]:
+    """Load by layer name, and return the layers left unfilled. Nothing changes if any misfits.
+
+    Unless `uses_all`, it is no surprise if the file has more layers than the net.
+    """
     nodes = {node.name: node for node in graph.nodes if node.blobs}
     params = {name: node.blobs for name, node in nodes.items()}
     layers: list[Message] = []
@@ -247,6 +271,9 @@ def load_weights(path: StrPath, graph: Graph) -> list[str]:
             stored = stored_in(layers := [*old, *model.layer])
     with at_place(path):
         _fit_forks(stored, nodes.values(), {layer.name for layer in layers})
+        known = [name for name in stored if name in params]
+        declined = {n for n in known if takes and not takes(n, _misfit(stored[n], params[n]))}
+        stored = {name: blobs for name, blobs in stored.items() if name not in declined}
         pairs = match_layers(stored, params)
         if params and not pairs and not stored.keys() >= params.keys():
             raise Error(
@@ -254,9 +281,10 @@ def load_weights(path: StrPath, graph: Graph) -> list[str]:
                 f"and the net needs them for {some_of(params)}"
             )
     assign(pairs)
-    if unused := [name for name in stored if name not in params]:
+    if uses_all and (unused := [name for name in stored if name not in params]):
         log.warning("%s has weights that no layer takes: %s", path, ", ".join(unused))
     filled = {i for name, node in nodes.items() if name in stored for i in node.learnables}
-    if unfilled := [name for name, node in nodes.items() if not filled.issuperset(node.learnables)]:
-        log.warning("%s has no weights for: %s", path, ", ".join(unfilled))
+    unfilled = [name for name, node in nodes.items() if not filled.issuperset(node.learnables)]
+    if lacking := [n for n in unfilled if n not in declined and not nodes[n].param.blobs]:
+        log.warning("%s has no weights for: %s", path, ", ".join(lacking))
     return unfilled

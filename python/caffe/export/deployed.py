@@ -1,17 +1,20 @@
 """A net as the exporters see it: from inputs to outputs, with its weights and shapes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from numpy.typing import NDArray
 
 from caffe import _core
 from caffe._core import Blob, ColourOrder, Error
-from caffe.data.sources import open_records
+from caffe.data import sources
 from caffe.engine import device
 from caffe.engine.description import Description
 from caffe.engine.net import TEST, Net
+from caffe.engine.net_source import NetSource, description_of
+from caffe.engine.prediction import activation_for
+from caffe.engine.weights import assign
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block
 from caffe.support.errors import at_place
@@ -21,7 +24,6 @@ from caffe.support.logs import log
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-_ACTIVATIONS_OF_LOSSES = {"SoftmaxWithLoss": "Softmax", "SigmoidCrossEntropyLoss": "Sigmoid"}
 RECURRENT_TYPES = {"LSTM", "RNN"}
 MOST_BYTES = 1 << 31  # of a protobuf message
 
@@ -62,6 +64,7 @@ class Deployed:
     outputs: list[str]
     net: Net
     blobs: dict[str, Blob]  # the net's, by the names that the layers here use
+    about: dict[str, str] = field(default_factory=dict)
 
     @property
     def inputs(self) -> list[str]:
@@ -81,11 +84,11 @@ def _as_input(layer: Message, item_shape: Sequence[int]) -> ColourOrder:
     colour, crop = ColourOrder.UNKNOWN, layer.transform_param.crop_size
     if not item_shape:
         try:
-            records = open_records(layer, False, _core.cpu_backend())
+            records = sources.open_records(layer, False, _core.cpu_backend())
         except Error as error:
             raise Error(f"{error}. Without the data, give its shape as --input-shape") from None
         colour = records.colour
-        item_shape = [records.shape[0], *(crop or n for n in records.shape[1:])]
+        item_shape = [*records.shape[:1], *(crop or n for n in records.shape[1:])]
     if layer.HasField("transform_param"):
         log.warning(
             'The export takes images that have been through the transform of "%s"', layer.name
@@ -96,7 +99,12 @@ def _as_input(layer: Message, item_shape: Sequence[int]) -> ColourOrder:
             name=layer.name, type="Input", top=layer.top[:1], input_param=shape
         )
     )
-    return colour if item_shape[0] == 3 else ColourOrder.RGB
+    return colour if [*item_shape[:1]] == [3] else ColourOrder.RGB
+
+
+def _is_constant(layer: Message) -> bool:
+    fillers = layer.dummy_data_param.data_filler
+    return layer.type == "DummyData" and all(filler.type == "constant" for filler in fillers)
 
 
 def without_training(
@@ -104,16 +112,17 @@ def without_training(
 ) -> list[tuple[Message, str]]:
     """Data layers become inputs, and whatever needs labels gives its predictions or goes."""
     kept, labels, colour = [], set[str](), ColourOrder.RGB
+    has_inputs = any(x.type in ("Input", *sources.TYPES) for x in description.param.layer)
     for placed in description.included(state):
         layer = placed.param
-        if layer.type in ("Data", "ImageData"):
+        if layer.type in sources.TYPES:
             labels.update(layer.top[1:])
+            sources.find_beside(layer, description.origin.file)
             with at_place(placed.place):
                 colour = _as_input(layer, item_shape)
-        elif layer.type in _ACTIVATIONS_OF_LOSSES:
-            layer.type = _ACTIVATIONS_OF_LOSSES[layer.type]
-            layer.top[:] = [f"{layer.bottom[0]}_prob"]
-            del layer.bottom[1:]
+        elif layer.type.endswith("Loss") and (own := activation_for(layer, layer.bottom[0])):
+            own.name = layer.name
+            layer = own
         elif (
             layer.type == "Accuracy"
             or layer.type.endswith("Loss")
@@ -121,7 +130,13 @@ def without_training(
         ):
             labels.update(layer.top)
             continue
-        elif not layer.bottom and layer.type not in ("Input", "Parameter"):
+        elif layer.type == "HDF5Output":
+            layer = caffe_pb2.LayerParameter(name=layer.name, type="Silence", bottom=layer.bottom)
+        elif not (
+            layer.bottom
+            or layer.type in ("Input", "Parameter")
+            or (has_inputs and _is_constant(layer))
+        ):
             raise Error(
                 f"{placed.place}: {layer.type} cannot be exported. Put an Input layer in its place"
             )
@@ -133,8 +148,8 @@ def without_training(
                     "export a deploy net"
                 )
             own.channel_order = own.BGR if colour == ColourOrder.BGR else own.RGB
-        for field in ("include", "exclude", "loss_weight", "propagate_down", "loss_param", "phase"):
-            layer.ClearField(field)
+        for name in ("include", "exclude", "loss_weight", "propagate_down", "loss_param", "phase"):
+            layer.ClearField(name)
         kept.append((layer, placed.place))
     return kept
 
@@ -157,46 +172,31 @@ def on_the_cpu(description: Description, state: Message) -> Net:
         return Net.from_description(description, state, 0)
 
 
-def _for_inference(
-    description: Description, state: Message, item_shape: Sequence[int]
-) -> list[tuple[Message, str]]:
-    """Also keeps the constants that a DummyData layer gives beside real inputs, and no writers."""
-    params = description.param.layer
-    has_inputs = any(param.type in ("Input", "Data", "ImageData") for param in params)
-    constants = [
-        param
-        for param in params
-        if param.type == "DummyData"
-        and has_inputs
-        and all(filler.type == "constant" for filler in param.dummy_data_param.data_filler)
-    ]
-    for param in constants:
-        param.type = "Parameter"  # which is let through
-    kept = without_training(description, state, item_shape)
-    for param in constants:
-        param.type = "DummyData"
-    for param, _ in kept:
-        if param.type == "HDF5Output":
-            param.type = "Silence"
-            param.ClearField("hdf5_output_param")
-    return kept
+def _fill(net: Net, weights: Sequence[StrPath] | Net) -> None:
+    if isinstance(weights, Net):
+        for name, blobs in weights.params.items():
+            assign([(own, x.read()) for own, x in zip(net.params[name], blobs, strict=True)])
+        return
+    for file in weights:
+        net.copy_from(file)
+    net.advice.require_complete(weights, is_trained=False)
 
 
 def deploy(
-    model: StrPath,
-    weight_files: Sequence[StrPath],
+    model: NetSource,
+    weights: Sequence[StrPath] | Net,
     item_shape: Sequence[int],
     level: int | None,
     stages: Sequence[str],
 ) -> Deployed:
-    description = Description.read(model)
+    description = description_of(model)
     state = description.state(TEST, level, stages)
-    kept = _for_inference(description, state, item_shape)
+    kept = without_training(description, state, item_shape)
     param = caffe_pb2.NetParameter(layer=[layer for layer, _ in kept])
-    net = on_the_cpu(Description(param, Block(str(model))), state)
-    for file in weight_files:
-        net.copy_from(file)
-    net.advice.require_complete(weight_files, is_trained=False)
+    param.require_trained_layers = description.param.require_trained_layers
+    _fill(net := on_the_cpu(Description(param, Block(description.origin.file)), state), weights)
+    for layer, _ in kept:
+        layer.ClearField("blobs")
 
     shapes = {name: blob.shape for name, blob in net.blobs.items()}
     nodes = [node for node in net.graph.nodes if not node.is_inserted]

@@ -1,20 +1,17 @@
 """The 26 models of Altamirano and Gershenson's study (arXiv 2409.00140, Tables 1 and 3)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from caffe._core import Error
-from caffe.data import catalogue
-from caffe.data.catalogue import DataSet
-from caffe.data.sources import NAMED_PREFIX
 from caffe.models import parts
+from caffe.models.images import Images
 from caffe.models.project import Project
 from caffe.net_spec import NetSpec, Top, layers, params
-from caffe.proto import Message, caffe_pb2
+from caffe.proto import Message
 
-CLASSES = 10
 TEST_BATCH = 100
 
 
@@ -35,12 +32,14 @@ class Recipe:
     batch: int
     epochs: int
     weight_decay: float
+    side: int
+    least_side: int  # for which its convolutions need no padding
     mean: tuple[float, ...] = ()
 
 
 RECIPES = {
-    "mnist": Recipe(64, 100, 5e-4),
-    "cifar10": Recipe(100, 600, 4e-3, (125.3, 123.0, 113.9)),
+    "mnist": Recipe(64, 100, 5e-4, 28, 16),
+    "cifar10": Recipe(100, 600, 4e-3, 32, 31, (125.3, 123.0, 113.9)),
 }
 
 # Channel-wise He quadruples the variance in each layer, and unclipped, MNIST's first steps diverge.
@@ -77,7 +76,9 @@ _REAL_INITIALISATIONS = {
 }
 
 
-def _add_classifier(net: NetSpec, model: Model, filler: dict[str, str]) -> Top:
+def _add_classifier(
+    net: NetSpec, model: Model, filler: dict[str, str], classes: int, pads: bool
+) -> Top:
     """Add the layers from `net.data` to the class scores."""
     prefix = "Quaternion" if model.is_quaternion else ""
     top: Top = net.data
@@ -95,6 +96,7 @@ def _add_classifier(net: NetSpec, model: Model, filler: dict[str, str]) -> Top:
             num_output=width,
             kernel_size=5,
             weight_filler=filler,
+            **({"pad": 2} if pads else {}),
         )
         if not is_mnist:
             add(f"relu{i}", model.activation, in_place=True)
@@ -113,29 +115,28 @@ def _add_classifier(net: NetSpec, model: Model, filler: dict[str, str]) -> Top:
 
     last = "fc2" if is_mnist else "fc1"
     if model.head != "QFC":
-        add(last, model.head, num_output=CLASSES, weight_filler=filler)
+        add(last, model.head, num_output=classes, weight_filler=filler)
         return top
-    add(last, "QFC", num_output=math.ceil(CLASSES / 4), weight_filler=filler)
-    return parts.keep_first_scores(net, top, CLASSES)
+    add(last, "QFC", num_output=math.ceil(classes / 4), weight_filler=filler)
+    return parts.keep_first_scores(net, top, classes) if classes % 4 else top
 
 
-def _data_layers(recipe: Recipe, data: DataSet, augment: bool) -> tuple[NetSpec, NetSpec]:
-    source = NAMED_PREFIX + data.name
-    transform = {"scale": (4 if augment else 1) / 255, "mean_value": recipe.mean}
-    augmentation = {"mirror": True, "pad": 2, "crop_size": data.shape[1]} if augment else {}
-    return (
-        parts.data_layer(
-            caffe_pb2.TRAIN, f"{source}/train", recipe.batch, transform | augmentation
-        ),
-        parts.data_layer(caffe_pb2.TEST, f"{source}/test", TEST_BATCH, transform),
-    )
+def _transforms(
+    recipe: Recipe, images: Images, size: tuple[int, int], augment: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    mean = recipe.mean[:1] if images.channels == 1 else recipe.mean
+    both: dict[str, Any] = {"scale": (4 if augment else 1) / 255, "mean_value": mean}
+    shifted = {"pad": 2, "crop_size": size[0]} if size[0] == size[1] else {}
+    if images.size != size:
+        both, shifted = both | {"resize_shorter_side": size[0], "crop_size": size[0]}, {}
+    return both | ({"mirror": True} | shifted if augment else {}), both
 
 
-def _solver(recipe: Recipe, data: DataSet, epochs: int, augment: bool) -> Message:
-    epoch = math.ceil(data.sizes["train"] / recipe.batch)
+def _solver(recipe: Recipe, images: Images, epochs: int, augment: bool) -> Message:
+    epoch = math.ceil(images.counts[0] / recipe.batch)
     iterations = epochs * epoch
     return parts.solver(
-        test_iter=[data.sizes["test"] // TEST_BATCH],
+        test_iter=[parts.test_passes(images, TEST_BATCH)],
         test_interval=epoch,
         base_lr=0.01,
         lr_policy="multistep",
@@ -148,7 +149,13 @@ def _solver(recipe: Recipe, data: DataSet, epochs: int, augment: bool) -> Messag
 
 
 def build(
-    name: str, init: str | None, data: str | None, epochs: int | None, augment: bool
+    name: str,
+    images: Images,
+    epochs: int | None,
+    image_size: int | None,
+    batch_size: int | None,
+    init: str | None,
+    augment: bool,
 ) -> Project:
     model = MODELS[name]
     fillers = INITIALISATIONS if model.is_quaternion else _REAL_INITIALISATIONS
@@ -156,17 +163,24 @@ def build(
         raise Error(f'{name} is initialised by {" or ".join(fillers)}, not "{init}"')
     filler = fillers[init.lower()] if init else next(iter(fillers.values()))
 
-    data_set, usual = catalogue.find(data or model.family), catalogue.find(model.family)
-    if data_set.shape != usual.shape:
-        raise Error(f"{name} takes {usual.shape} images, but those of {data} are {data_set.shape}")
     if augment and model.family != "cifar10":
         raise Error("the augmented recipe is for the cifar10 models: a mirrored digit is no digit")
     recipe = RECIPES[model.family]
-    classifier = partial(_add_classifier, model=model, filler=filler)
+    recipe = replace(recipe, batch=batch_size or recipe.batch)
+    size = parts.input_size(images, image_size, recipe.side)
+    classifier = partial(
+        _add_classifier,
+        model=model,
+        filler=filler,
+        classes=images.classes,
+        pads=min(size) < recipe.least_side,
+    )
+    transforms = _transforms(recipe, images, size, augment)
+    training, testing = parts.data_layers(images, (recipe.batch, TEST_BATCH), transforms)
     project = Project(
-        parts.train_test_net(*_data_layers(recipe, data_set, augment), classifier),
-        parts.deploy_net(data_set.shape, classifier),
-        _solver(recipe, data_set, epochs or recipe.epochs, augment),
+        parts.train_test_net(training, testing, classifier),
+        parts.deploy_net((images.channels, *size), classifier),
+        _solver(recipe, images, epochs or recipe.epochs, augment),
     )
     if model.family == "mnist" and filler["type"] == "channelwise_he":
         project.solver.clip_gradients = MNIST_GRADIENT_CLIP

@@ -1,6 +1,6 @@
 """The six families that Shahadat and Maida compare (arXiv 2110.01185), from image to scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from caffe.models.parts import keep_first_scores
@@ -21,6 +21,7 @@ class Family:
     quaternion: bool = False  # every convolution
     quaternion_front: bool = False  # one more before the attention
     phm: bool = False
+    basic: bool = False  # a block is two 3x3 convolutions, with no bottleneck
 
 
 FAMILIES = {
@@ -36,6 +37,9 @@ RESNETS = {
     f"imagenet/{name}-{depth}": (family, blocks)
     for name, family in FAMILIES.items()
     for depth, blocks in BLOCKS.items()
+} | {
+    f"imagenet/{name}-18": (replace(FAMILIES[name], expansion=1, basic=True), (2, 2, 2, 2))
+    for name in ("resnet", "qresnet")
 }
 
 
@@ -89,7 +93,7 @@ class _Builder:
             top = self.add(f"{name}_pool", "Pooling", top, pool="AVE", kernel_size=2, stride=2)
         return top
 
-    def block(self, name: str, bottom: Top, inner: int, stride: int, projects: bool) -> Top:
+    def bottleneck(self, name: str, bottom: Top, inner: int, stride: int) -> Top:
         family, outer = self.family, inner * self.family.expansion
         top = self.relu(f"{name}_down", self.convolve(f"{name}_down", bottom, inner))
         if family.attention:
@@ -98,8 +102,16 @@ class _Builder:
             top = self.convolve(f"{name}_middle", top, inner, 3, stride)
         # An attention block starts as its shortcut alone.
         scale: dict[str, Any] = {"filler": {"value": 0}} if family.attention else {}
-        top = self.convolve(f"{name}_up", self.relu(f"{name}_middle", top), outer, **scale)
-        if projects:
+        return self.convolve(f"{name}_up", self.relu(f"{name}_middle", top), outer, **scale)
+
+    def block(self, name: str, bottom: Top, inner: int, stride: int, is_first: bool) -> Top:
+        family, outer = self.family, inner * self.family.expansion
+        if family.basic:
+            top = self.relu(f"{name}_1", self.convolve(f"{name}_1", bottom, inner, 3, stride))
+            top = self.convolve(f"{name}_2", top, inner, 3)
+        else:
+            top = self.bottleneck(name, bottom, inner, stride)
+        if stride > 1 or (is_first and not family.basic):
             bottom = self.convolve(f"{name}_shortcut", bottom, outer, stride=stride)
         return self.relu(name, self.add(name, "Eltwise", top, bottom))
 

@@ -13,9 +13,16 @@ __all__ = ["Design", "Resources", "estimate_seconds", "load_design", "run", "wri
 
 
 def write_report(
-    results: StrPath, out: StrPath, response: str | None = None, factors: Sequence[str] = ()
+    results: StrPath,
+    out: StrPath,
+    response: str | None = None,
+    factors: Sequence[str] = (),
+    goal: str | None = None,
 ) -> Path:
-    """Analyse a study folder or a CSV file, and return the path of report.html."""
+    """Analyse a study folder or a CSV file, and return the path of report.html.
+
+    `goal` is "highest" or "lowest".
+    """
     from caffe.study.report.page import write
 
-    return write(Path(results), Path(out), response, factors)
+    return write(Path(results), Path(out), response, factors, goal)

@@ -13,6 +13,18 @@ from caffe.study.data import StudyData
 Selection = Literal["final", "validation", "test"]
 
 
+@dataclass(frozen=True)
+class Response:
+    """The test output that a study is about. By default it is the first accuracy."""
+
+    output: str = ""
+    lowest: bool = False  # is best
+
+    @property
+    def name(self) -> str:
+        return self.output or "accuracy"
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -48,6 +60,7 @@ class Run:
     selection: Selection
     code: dict[str, str]  # Python layers and plug-ins, by file name
     files: dict[str, bytes]  # the others that its net names, such as a mean
+    response: Response = Response()
 
     @property
     def name(self) -> str:
@@ -70,6 +83,7 @@ class Design:
     code: dict[str, str] = field(default_factory=dict)
     preset: str | None = None
     files: dict[str, bytes] = field(default_factory=dict)
+    response: Response = Response()
 
     def runs(self) -> Iterator[Run]:
         """Whole replicates first, so that an unfinished study is nearly balanced."""
@@ -85,6 +99,7 @@ class Design:
                     self.selection,
                     self.code,
                     self.files,
+                    self.response,
                 )
 
     def identity(self) -> dict[str, Any]:
@@ -97,4 +112,6 @@ class Design:
             "solvers": digest([cell.solver for cell in self.cells]),
             "code": digest(self.code),
             "files": digest_of_files(self.files),
+            "response": self.response.output,
+            "lowest": self.response.lowest,
         }

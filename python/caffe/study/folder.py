@@ -1,6 +1,8 @@
 """A study's folder, format 1.
 
 study.json  the design's identity
+data.json   where the data came from, and how it was split
+files/      the Python layers, plug-ins and other files that the nets need
 runs/NAME/  result.json, curve.csv, train_test.prototxt, solver.prototxt and best.caffemodel
 runs.csv    a row for each run, rebuilt from the result.json files
 failed.csv  the runs that could not be finished at the last attempt, if any, and why
@@ -8,6 +10,7 @@ failed.csv  the runs that could not be finished at the last attempt, if any, and
 
 import fcntl
 import json
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -16,8 +19,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from caffe._core import Error
+from caffe.data.splits import DESCRIPTION
+from caffe.study.again import prototxts, stored_name
 from caffe.study.design import Design, Run
-from caffe.support.files import read_bytes, read_utf8, write_new
+from caffe.support.files import as_file_name, read_bytes, read_utf8, write_all, write_new
 from caffe.support.tables import to_csv
 
 if TYPE_CHECKING:
@@ -25,17 +30,22 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 
-# Those of runs.csv, after the factors.
-COLUMNS = (
-    "model", "baseline", "weights", "replicate", "test_accuracy", "train_accuracy",
-    "validation_accuracy", "epoch", "final_test_accuracy", "diverged", "seed", "device", "threads",
-    "seconds", "run",
-)  # fmt: skip
+# What a folder's identity may lack, if an earlier release wrote it.
+_USUAL = {"response": "", "lowest": False}
 
 Row = dict[str, Any]
 
 
-def _read_json(path: Path) -> Any:
+def columns(response: str = "accuracy") -> tuple[str, ...]:
+    """Those of runs.csv, after the factors."""
+    return (
+        "model", "baseline", "weights", "replicate", f"test_{response}", f"train_{response}",
+        f"validation_{response}", "epoch", f"final_test_{response}", "diverged", "seed", "device",
+        "threads", "seconds", "run",
+    )  # fmt: skip
+
+
+def read_json(path: Path) -> Any:
     try:
         return json.loads(read_utf8(path))
     except json.JSONDecodeError as error:
@@ -43,14 +53,14 @@ def _read_json(path: Path) -> Any:
 
 
 def read_identity(folder: Path) -> dict[str, Any]:
-    identity: dict[str, Any] = _read_json(folder / "study.json")
+    identity: dict[str, Any] = read_json(folder / "study.json")
     if identity.pop("format", None) != FORMAT:
         raise Error(f"{folder} was written by a newer qcaffe")
-    return identity
+    return _USUAL | identity
 
 
 def read_rows(folder: Path) -> list[Row]:
-    rows = [_read_json(path) for path in folder.glob("runs/*/result.json")]
+    rows = [read_json(path) for path in folder.glob("runs/*/result.json")]
     return sorted(rows, key=lambda row: row["run"])
 
 
@@ -70,9 +80,11 @@ class StudyFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         if not (self.path / "study.json").exists() and any(
-            (self.path / n).exists() for n in ("runs", "runs.csv")
+            (self.path / n).exists() for n in ("runs", "runs.csv", "files", DESCRIPTION)
         ):
-            raise Error(f"{self.path} has runs that are not from a study. Choose another folder")
+            raise Error(
+                f"{self.path} has runs or files that are not from a study. Choose another folder"
+            )
         if (self.path / "study.json").exists() and b'"format"' not in read_bytes(
             self.path / "study.json"
         ):
@@ -86,12 +98,20 @@ class StudyFolder:
             self.rows = StudyFolder(self.path, self._design).rows
             identity = json.dumps({"format": FORMAT} | self._design.identity(), indent=2)
             write_new(self.path / "study.json", identity.encode(), overwrite=True)
+            self._write_inputs()
             self._write_table()
             try:
                 yield
             finally:
                 shutil.rmtree(self.path / ".partial", ignore_errors=True)
                 self._write_table()
+
+    def _write_inputs(self) -> None:
+        design = self._design
+        contents = {stored_name(name): content for name, content in design.files.items()}
+        contents |= {f"files/{n}": os.fsencode(as_file_name(x)) for n, x in design.code.items()}
+        write_all({self.path / name: content for name, content in contents.items()}, overwrite=True)
+        write_new(self.path / DESCRIPTION, design.data.description(), overwrite=True)
 
     def missing(self) -> list[Run]:
         return [run for run in self._design.runs() if run.name not in self.rows]
@@ -105,11 +125,9 @@ class StudyFolder:
             "seed": run.seed,
         }
         row = cell.levels | about | result.row | {"run": run.name}
-        solver = f'net: "train_test.prototxt"\n{cell.solver}random_seed: {run.seed}\n'
         shutil.rmtree(partial, ignore_errors=True)
         for name, content in {
-            "train_test.prototxt": cell.net.encode(),
-            "solver.prototxt": solver.encode(),
+            **prototxts(run, self._design.data),
             "best.caffemodel": result.weights,
             "curve.csv": to_csv(list(result.curve[0]), (point.values() for point in result.curve)),
             "result.json": json.dumps(row, indent=2).encode(),
@@ -131,12 +149,15 @@ class StudyFolder:
         return file
 
     def _write_table(self) -> None:
-        columns, self._table_time = [*self._design.factors, *COLUMNS], time.monotonic()
+        others = sorted({name for row in self.rows.values() for name in row if name[:5] == "test_"})
+        usual = columns(self._design.response.name)
+        header = list(dict.fromkeys([*self._design.factors, *usual, *others]))
+        self._table_time = time.monotonic()
         rows = sorted(
             self.rows.values(), key=lambda row: (row["run"].rpartition("_")[0], row["replicate"])
         )
         write_new(
             self.path / "runs.csv",
-            to_csv(columns, (map(row.get, columns) for row in rows)),
+            to_csv(header, (map(row.get, header) for row in rows)),
             overwrite=True,
         )

@@ -14,13 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from caffe._core import Error
-from caffe.engine.description import Description
+from caffe.data.catalogue import DATA_SETS, NAMED_PREFIX
+from caffe.data.splits import Origin
+from caffe.engine.description import Description, may_run_in
+from caffe.engine.prediction import is_loss, is_lower_better
 from caffe.net_spec import NetSpec
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block, parse_text, to_text
-from caffe.study.data import StudyData, load_data
-from caffe.study.design import Cell, Design
-from caffe.study.folder import COLUMNS
+from caffe.study.data import StudyData
+from caffe.study.design import Cell, Design, Response
+from caffe.study.folder import columns
 from caffe.study.presets import PRESETS, load_preset
 from caffe.study.templates import file_fields, fit_schedule
 from caffe.support.errors import at_place, suggestion
@@ -33,7 +36,10 @@ _KEYS: dict[str, Any] = {
     "name": "",
     "data": "",
     "image_size": 0,
+    "pictures": True,
     "validation": 0.0,
+    "response": "",
+    "goal": "",
     "net": "",
     "builder": "",
     "code": [],
@@ -104,7 +110,20 @@ def _solver(settings: Values, values: Values) -> Message:
         if key not in fields:
             raise Error(f'[solver] has no setting "{key}"{suggestion(key, fields)}')
         if key.startswith(
-            ("net", "train_net", "test_", "snapshot", "max_iter", "random_seed", "weights")
+            (
+                "net",
+                "train_net",
+                "test_",
+                "snapshot",
+                "max_iter",
+                "random_seed",
+                "weights",
+                "validation",
+                "keep_best",
+                "goal",
+                "patience",
+                "tensorboard",
+            )
         ):
             raise Error(f"[solver] cannot set {key}: the study does")
         text = _fill(_spelled(value), values)
@@ -140,7 +159,7 @@ def _checked(given: Values) -> Values:
             or len({_spelled(x) for x in levels}) < len(levels)
         ):
             raise Error(f'factor "{name}" needs a list of different levels')
-        if name.lower() in COLUMNS:
+        if name.lower() in (*columns(), *columns(settings["response"] or "loss")):
             raise Error(f'a factor cannot be called "{name}", which is a column of runs.csv')
         if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and not (
             settings["builder"] and name[:1].isalpha()
@@ -157,9 +176,9 @@ def _checked(given: Values) -> Values:
 
 def _cells(settings: Values, folder: Path, data: StudyData) -> list[Cell]:
     factors = settings["factors"]
-    facts = dict(
-        zip(("classes", "channels", "height", "width"), (data.classes, *data.shape), strict=True)
-    )
+    sizes = {2: ("length",), 3: ("height", "width"), 4: ("depth", "height", "width")}
+    names = ("classes", "channels", *sizes.get(len(data.shape), ()))
+    facts = dict(zip(names, (data.classes, *data.shape), strict=False))
     if settings["net"]:
         build, used = _template_net(folder / settings["net"])
     else:
@@ -201,6 +220,20 @@ def _cells(settings: Values, folder: Path, data: StudyData) -> list[Cell]:
     return cells
 
 
+def _response(settings: Values, cell: Cell) -> Response:
+    """Without an accuracy, it is the first loss."""
+    parse_text(cell.net, "net", net := caffe_pb2.NetParameter())
+    layers = [layer for layer in net.layer if layer.top and may_run_in(layer, caffe_pb2.TEST)]
+    output, goal = settings["response"], settings["goal"].lower()
+    if not output and not any(layer.type == "Accuracy" for layer in layers):
+        output = next((layer.top[0] for layer in layers if is_loss(layer)), "")
+    makers = [layer for layer in layers if output in layer.top]
+    lowest = is_lower_better(makers[-1]) if makers else False
+    if goal not in ("highest", "lowest") and (goal or lowest is None):
+        raise Error(f'say what is best for "{output}", with goal = "highest" or "lowest"')
+    return Response(output, goal == "lowest" if goal else bool(lowest))
+
+
 def _files(cells: list[Cell], folder: Path, code: Iterable[str]) -> dict[str, bytes]:
     """What the nets name, with the Python layers beside the design that `code` does not list."""
     names = set[str]()
@@ -234,8 +267,12 @@ def load_design(
             settings = _checked(tomllib.loads(text) | {k: v for k, v in overrides.items() if v})
         except tomllib.TOMLDecodeError as error:
             raise Error(str(error)) from None
-        folder = Path() if data else path.parent
-        images = load_data(settings["data"], folder, settings["validation"], settings["image_size"])
+        source = settings["data"]
+        if not data and source.removeprefix(NAMED_PREFIX) not in DATA_SETS:
+            source = str(path.parent / source)
+        images = StudyData(
+            Origin(source, *(settings[key] for key in ("validation", "image_size", "pictures")))
+        )
         cells = _cells(settings, path.parent, images)
         code = {
             Path(file).name: read_utf8(path.parent / file, any_bytes=True)
@@ -255,4 +292,5 @@ def load_design(
             settings["seed"],
             code,
             files=_files(cells, path.parent, code),
+            response=_response(settings, cells[0]),
         )

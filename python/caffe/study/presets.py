@@ -1,14 +1,14 @@
 """The two studies of Altamirano and Gershenson's paper."""
 
 import itertools
-from pathlib import Path
 
 from caffe import models
 from caffe._core import Error
 from caffe.data import catalogue
+from caffe.data.splits import Origin
 from caffe.models.qcnn import MNIST_GRADIENT_CLIP, RECIPES
 from caffe.proto.files import to_text
-from caffe.study.data import StudyData, load_data
+from caffe.study.data import StudyData
 from caffe.study.design import Cell, Design
 from caffe.study.templates import fit_schedule
 
@@ -47,8 +47,8 @@ def _cell(family: str, model: str, levels: dict[str, str], data: StudyData, epoc
 def load_preset(
     family: str, epochs: int | None, replicates: int | None, source: str | None
 ) -> Design:
-    data, shape = load_data(source or family, Path()), catalogue.find(family).shape
-    if data.shape != shape or data.classes > 10:
+    data, shape = StudyData(Origin(source or family)), catalogue.find(family).shape
+    if data.shape != shape or not 0 < data.classes <= 10:
         raise Error(
             f"the {family} models take 10 classes of {shape}, not {data.classes} of {data.shape}"
         )

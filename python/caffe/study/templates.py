@@ -13,9 +13,18 @@ def data_layers(net: Message, phase: int) -> list[Message]:
     return [layer for layer in net.layer if layer.type == "Data" and may_run_in(layer, phase)]
 
 
+def read_from(layer: Message, source: str, phase: int) -> None:
+    layer.data_param.source = source
+    # Class folders and many arrays come sorted by label.
+    if phase == caffe_pb2.TRAIN and not layer.data_param.HasField("shuffle"):
+        layer.data_param.shuffle = True
+
+
 def file_fields(net: Message) -> list[tuple[Message, str]]:
     """The messages and fields that name a file which the net reads."""
     for layer in net.layer:
+        if layer.data_param.validation:
+            raise Error(f'layer "{layer.name}": in a study, validation is a key of the design')
         if layer.type in ("HDF5Data", "ImageData"):
             raise Error(
                 f'layer "{layer.name}": a study gives its nets their data, through Data layers'

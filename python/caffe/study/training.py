@@ -11,20 +11,22 @@ from typing import Any
 
 from caffe import _core
 from caffe._core import Error
-from caffe.engine import device, kernel_cache, weights
+from caffe.engine import device, kernel_cache, trained, weights
 from caffe.engine.description import Description
 from caffe.engine.net import TEST, TRAIN, Net
 from caffe.engine.plugins import load_plugin
-from caffe.engine.scoring import Tally
+from caffe.engine.scoring import Tally, is_accuracy
 from caffe.proto import Message, caffe_pb2, wire
 from caffe.proto.files import Block, parse_text
 from caffe.study.data import StudyData
 from caffe.study.design import Run, digest, digest_of_files
-from caffe.study.templates import batch_size, data_layers, epoch_length, file_fields
-from caffe.support.errors import at_place
+from caffe.study.templates import batch_size, data_layers, epoch_length, file_fields, read_from
+from caffe.support.errors import at_place, suggestion
 from caffe.support.files import as_file_name, as_text, write_all
+from caffe.support.installation import VERSION
+from caffe.training.monitor import Monitor
 from caffe.training.settings import SolverSettings, check_solver
-from caffe.training.solver import DivergedError, Monitor, Solver
+from caffe.training.solver import DivergedError, Solver
 
 Point = dict[str, float]
 
@@ -95,17 +97,14 @@ class Trainer:
         self.epoch_length = epoch_length(param, param.net_param, data)
         with device.using(backend):
             self.solver = Solver(SolverSettings(param, Block(run.cell.name)))
-        self.scorers("test")
+        self.solver.net.trained = trained.describe(self.scorers("test")[0][0])
 
     def _net(self, phase: int, source: str) -> Message:
         parse_text(self._run.cell.net, "net", net := caffe_pb2.NetParameter())
         for message, name in file_fields(net):
             setattr(message, name, self._paths[getattr(message, name)])
         for layer in data_layers(net, phase):
-            layer.data_param.source = source
-            # Class folders and many arrays come sorted by label.
-            if phase == TRAIN and not layer.data_param.HasField("shuffle"):
-                layer.data_param.shuffle = True
+            read_from(layer, source, phase)
         return net
 
     def scorers(self, split: str) -> list[tuple[Net, int, int]]:
@@ -119,30 +118,38 @@ class Trainer:
             param = self._net(TEST, self._data.source(split, self._backend, rows))
             batch = min(usual, len(rows))
             data_layers(param, TEST)[0].data_param.batch_size = batch
+            for shape in (shape for x in param.layer for shape in x.dummy_data_param.shape):
+                shape.dim[:1] = [batch] if shape.dim[:1] == [usual] else shape.dim[:1]
             stated = Description(param, Block(self._run.cell.name)), caffe_pb2.NetState(phase=TEST)
             with device.using(self._backend):
                 net = Net.from_description(*stated, self._run.seed)
-            net.share_with(self.solver.net)
-            _accuracy_output(net)
+            self.solver.share_weights(net)
+            _response_output(net, self._run.response.output)
             nets.append((net, batch, len(rows) // batch))
         return self._scorers.setdefault(split, nets)
 
-    def score(self, split: str, between: Callable[[], None]) -> tuple[float, float]:
-        """Accuracy and loss."""
+    def score(self, split: str, between: Callable[[], None]) -> Point:
+        """The response, the weighted loss, and the other outputs that are single numbers."""
         tally = Tally()
         for net, batch, passes in self.scorers(split):
             tally.add_passes(net.runner, passes, batch, between)
-        name = _accuracy_output(net)
-        accuracy = round(float(tally.totals[name])) / max(float(tally.weights[name]), 1)
-        means = tally.means().items()
-        return accuracy, sum(net.blob_loss_weights[n] * float(v.sum()) for n, v in means)
+        means, response = tally.means(), self._run.response
+        name = _response_output(net, response.output)
+        value = float(means[name].mean())
+        if is_accuracy(net.graph, name) and means[name].size == 1:
+            value = round(float(tally.totals[name])) / max(float(tally.weights[name]), 1)
+        loss = sum(net.blob_loss_weights[n] * float(v.sum()) for n, v in means.items())
+        others = {n: v.item() for n, v in means.items() if v.size == 1 and n != name}
+        return others | {"loss": loss, response.name: value}
 
 
-def _accuracy_output(net: Net) -> str:
-    for name, layer in net.layer_dict.items():
-        if layer.type == "Accuracy" and net.top_names[name][0] in net.outputs:
-            return net.top_names[name][0]
-    raise Error("the net needs an Accuracy layer in phase TEST")
+def _response_output(net: Net, name: str) -> str:
+    if name and name not in net.outputs:
+        raise Error(f'the test net has no output "{name}"{suggestion(name, net.outputs)}')
+    outputs = (net.graph.blob_names[blob] for blob in sorted(net.graph.outputs))
+    if not (name := name or next((x for x in outputs if is_accuracy(net.graph, x)), "")):
+        raise Error("the net needs an Accuracy layer in phase TEST, or the design a response")
+    return name
 
 
 def evaluated_epochs(run: Run) -> list[int]:
@@ -156,8 +163,9 @@ def train(
     trainer = Trainer(run, data, backend)
     solver, losses = trainer.solver, _Losses(cancelled)
     solver.monitors.append(losses)
-    blobs = [blob for layer in solver.net.params.values() for blob in layer]
-    criterion = "epoch" if run.selection == "final" else f"{run.selection}_accuracy"
+    blobs, name = solver.averages or solver.learnables, run.response.name
+    criterion = "epoch" if run.selection == "final" else f"{run.selection}_{name}"
+    sign = -1 if run.response.lowest and run.selection != "final" else 1
 
     curve: list[Point] = []
     kept: dict[str, tuple[Point, weights.Assignments]] = {}
@@ -170,34 +178,33 @@ def train(
             break
         point = {"epoch": epoch, "train_loss": losses.take_mean()}
         for split in (split for split in data.splits if split != "train"):
-            point[f"{split}_accuracy"], point[f"{split}_loss"] = trainer.score(
-                split, losses.check_cancelled
-            )
-        if curve and (diverged := not math.isfinite(point["test_loss"])):
+            scores = trainer.score(split, losses.check_cancelled)
+            point |= {f"{split}_{key}": scores[key] for key in (name, "loss", *scores)}
+        if curve and (diverged := not math.isfinite(point["test_loss"] + point[f"test_{name}"])):
             break
         curve.append(point)
         kept["last"] = point, [(blob, blob.data.copy()) for blob in blobs]
         # The untrained net is only a last resort.
-        if len(curve) <= 2 or point[criterion] > kept["best"][0][criterion]:
+        if len(curve) <= 2 or sign * (point[criterion] - kept["best"][0][criterion]) > 0:
             kept["best"] = kept["last"]
 
     scored, values = kept["last" if diverged else "best"]
     weights.assign(values)
-    row = {
-        "test_accuracy": scored["test_accuracy"],
-        "train_accuracy": trainer.score("train", losses.check_cancelled)[0],
-        "validation_accuracy": scored.get("validation_accuracy"),
+    row: dict[str, Any] = {key: value for key, value in scored.items() if key.startswith("test_")}
+    row |= {
+        f"train_{name}": trainer.score("train", losses.check_cancelled)[name],
+        f"validation_{name}": scored.get(f"validation_{name}"),
         "epoch": scored["epoch"],
-        "final_test_accuracy": curve[-1]["test_accuracy"],
+        f"final_test_{name}": curve[-1][f"test_{name}"],
         "diverged": diverged,
         "weights": sum(layer[0].count for layer in solver.net.params.values()),
         "device": backend.name,
         "threads": None if backend.is_gpu else 1,
         "seconds": round(time.perf_counter() - start, 2),
+        "qcaffe version": VERSION,
     }
-    return Result(
-        row, curve, b"".join(wire.sealed(weights.serialised(solver.net.name, solver.net.graph)))
-    )
+    with solver.averaged():
+        return Result(row, curve, b"".join(wire.sealed(solver.net.serialised())))
 
 
 def attempt(
@@ -214,5 +221,5 @@ def check(run: Run, data: StudyData) -> None:
     with at_place(f'cell "{run.cell.name}"'):
         net = Trainer(run, data, _core.cpu_backend()).solver.net
         net.advice.before_training()
-        size = wire.size_of(weights.serialised(net.name, net.graph))
+        size = wire.size_of(net.serialised())
         wire.require_fit(size, "its weights", "A study cannot store them")

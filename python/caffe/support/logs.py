@@ -27,29 +27,34 @@ class LogStream(io.TextIOBase):
         return bool(sys.stderr and sys.stderr.isatty())
 
 
-class GlogHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
+class GlogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created).strftime("%m%d %H:%M:%S.%f")
         source = f"{threading.get_native_id():5} {record.filename}:{record.lineno}"
-        LogStream().write(f"{record.levelname[0]}{time} {source}] {record.getMessage()}\n")
+        return f"{record.levelname[0]}{time} {source}] {record.getMessage()}"
 
 
 _LEVELS = {"1": logging.WARNING, "2": logging.ERROR, "3": logging.CRITICAL}
 
 log = logging.getLogger("caffe")
 log.propagate = False
-log.addHandler(GlogHandler())
-log.setLevel(_LEVELS.get(os.environ.get("GLOG_minloglevel", ""), logging.INFO))  # noqa: SIM112
+log.setLevel(logging.INFO)
+
+# Quiet is a setting of this handler, so that a run's own log file misses nothing.
+terminal = logging.StreamHandler(LogStream())
+terminal.setFormatter(GlogFormatter())
+terminal.setLevel(_LEVELS.get(os.environ.get("GLOG_minloglevel", ""), logging.INFO))  # noqa: SIM112
+log.addHandler(terminal)
 
 
 @contextmanager
 def only_warnings() -> Iterator[None]:
-    level = log.level
-    log.setLevel(max(level, logging.WARNING))
+    level = terminal.level
+    terminal.setLevel(max(level, logging.WARNING))
     try:
         yield
     finally:
-        log.setLevel(level)
+        terminal.setLevel(level)
 
 
 def describe_output(name: str, value: float, loss_weight: float) -> str:

@@ -14,8 +14,12 @@ def _cell(value: object) -> object:
 
 
 def to_csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
+    return csv_rows((header, *rows))
+
+
+def csv_rows(rows: Iterable[Iterable[object]]) -> bytes:
     writer = csv.writer(text := io.StringIO())
-    writer.writerows(map(_cell, row) for row in (header, *rows))
+    writer.writerows(map(_cell, row) for row in rows)
     return text.getvalue().encode(errors="surrogateescape")
 
 

@@ -61,9 +61,14 @@ def rates(param: Message, first: int, count: int) -> list[float]:
 
 
 def update_rates(param: Message, first: int, count: int) -> list[float]:
-    """What the update multiplies by: the rates, with Adam's correction for its zero start."""
-    values = rates(param, first, count)
-    if param.type != "Adam":
-        return values
+    """The four numbers of the native Rates, for each iteration."""
+    table = np.ones((count, 4))
+    table[:, 0] = table[:, 1] = rates(param, first, count)
     t = np.arange(first, first + count) + 1
-    return list((values * np.sqrt(1 - param.momentum2**t) / (1 - param.momentum**t)).tolist())
+    if param.type in ("Adam", "AdamW"):
+        second = np.sqrt(1 - param.momentum2**t)
+        table[:, 0] = table[:, 0] * second / (1 - param.momentum**t)
+        table[:, 2] = second if param.type == "AdamW" else 1  # where PyTorch puts its epsilon
+    if param.ema_decay:  # corrected for its start, as Adam's means are
+        table[:, 3] = (1 - param.ema_decay) / (1 - param.ema_decay**t)
+    return list(table.ravel().tolist())

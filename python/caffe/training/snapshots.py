@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from caffe._core import DivergedError, Error
+from caffe._core import Blob, DivergedError, Error
 from caffe.engine import diagnosis, positions, weights
 from caffe.proto import Message, caffe_pb2, wire
 from caffe.proto.files import read_binary, write_pieces
@@ -26,15 +26,18 @@ from caffe.training.prefix_lock import PrefixLock, lock_prefix
 from caffe.training.rates import steps_taken
 
 if TYPE_CHECKING:
+    from caffe.training.best import Best
     from caffe.training.solver import Solver
 
 
 class Snapshots:
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+    def __init__(self, prefix: str, in_hdf5: bool) -> None:
+        self.prefix = prefix
         self._folder = Path(f"{prefix}_").parent
         self._run = time.time_ns()
         self._own: set[Path] = set()
+        self.best_file = Path(f"{prefix}_best.caffemodel{'.h5' * in_hdf5}")
+        self.last_weights = Path()
         self._earlier = folder_for_earlier(Path(f"{prefix}_"))
         self._lock: PrefixLock | None = None
 
@@ -43,21 +46,21 @@ class Snapshots:
         if self._lock:
             return
         if solver.param.snapshot_format != solver.param.HDF5:
-            model = weights.serialised(solver.net.name, solver.net.graph)
+            model = solver.net.serialised()
             sizes = (
                 wire.size_of(model) * (1 + solver.param.snapshot_diff),
-                sum(4 * blob.count + 64 for blob in solver.history),
+                sum(4 * blob.count + 64 for blob in _kept_in_state(solver)),
             )
             cursors = 1 << 16
             wire.require_fit(max(sizes) + cursors, "a snapshot", "Set snapshot_format: HDF5")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self._folder).close()
-            self._lock = lock_prefix(self._prefix)
+            self._lock = lock_prefix(self.prefix)
         except OSError as error:
             raise Error(f"cannot write snapshots to {self._folder}: {error.strerror}") from None
         except ValueError as error:
-            raise Error(f"cannot write snapshots to {self._prefix!r}: {error}") from None
+            raise Error(f"cannot write snapshots to {self.prefix!r}: {error}") from None
 
     def release(self) -> None:
         self._lock = None
@@ -74,30 +77,35 @@ class Snapshots:
     def _save(self, solver: "Solver", tests: list[positions.Position]) -> tuple[Path, Path]:
         param = solver.param
         in_hdf5 = param.snapshot_format == param.HDF5
-        stem, suffix = f"{self._prefix}_iter_{solver.iter}", ".h5" * in_hdf5
+        stem, suffix = f"{self.prefix}_iter_{solver.iter}", ".h5" * in_hdf5
         model, state_file = Path(f"{stem}.caffemodel{suffix}"), Path(f"{stem}.solverstate{suffix}")
         _require_finite(solver)
-        self._keep_other_runs(model, state_file)
+        self.keep_other_runs(model, state_file)
         kind = "HDF5" if in_hdf5 else "binary proto"
         log.info("Snapshotting to %s file %s", kind, model)
-        (solver.net.save_hdf5 if in_hdf5 else solver.net.save)(model, param.snapshot_diff)
+        _save_weights(solver, model)
 
         step = steps_taken(param, np.array([max(solver.iter - 1, 0)]))[0]
         state = caffe_pb2.SolverState(
             iter=solver.iter, learned_net=as_text(model), current_step=step
         )
         state.run, state.checksum = self._run, _checksum(solver)
+        if solver.averages:
+            state.averaged = True
+        if solver.best:
+            state.best.CopyFrom(solver.best.state)
         for index, (cursors, states) in enumerate([positions.of(solver.net.runner), *tests]):
             for layer, (seed, passes) in cursors.items():
                 state.cursor.add(net=index, layer=layer, seed=seed, passes=passes)
             for layer, content in states.items():
                 state.layer_state.add(net=index, layer=layer, state=content)
         log.info("Snapshotting solver state to %s file %s", kind, state_file)
-        history = [blob.read() for blob in solver.history]
+        history = [blob.read() for blob in _kept_in_state(solver)]
         if in_hdf5:
             _write_hdf5_state(state_file, state, history)
         else:
             write_pieces(state_file, wire.extended(state, "history", map(wire.blob, history)))
+        self.last_weights = model
         return model, state_file
 
     def restore(self, solver: "Solver", state_file: StrPath, strict: bool = False) -> None:
@@ -108,7 +116,12 @@ class Snapshots:
                 raise Error(
                     "this is not a solver state. To start from a caffemodel, give it as weights"
                 )
-            history = weights.match_blobs(stored_history, solver.history)
+            if state.averaged != bool(solver.averages):
+                raise Error(
+                    f"it was saved {'with' if state.averaged else 'without'} an ema_decay, unlike "
+                    "this solver. To start from its weights, give them as weights"
+                )
+            history = weights.match_blobs(stored_history, _kept_in_state(solver))
             # The weights beside the state come first, since the folder may have been moved.
             written = Path(as_file_name(state.learned_net))
             beside = Path(state_file).parent / written.name
@@ -121,6 +134,7 @@ class Snapshots:
                 cursors = {c.layer: (c.seed, c.passes) for c in state.cursor if c.net == index}
                 states = {s.layer: s.state for s in state.layer_state if s.net == index}
                 positions.move(net.runner, (cursors, states))
+            solver.start_averages()
             weights.assign(history)
             if state.HasField("checksum") and state.checksum != _checksum(solver):
                 raise Error(
@@ -130,9 +144,26 @@ class Snapshots:
         solver._core.iteration = state.iter
         self._run = max(self._run, state.run + 1)  # even if this machine's clock is behind
         self._own |= {Path(state_file), model}
+        if solver.best:
+            solver.best.restore(state.best)
+            self._take_over_best(state_file, solver.best)
+
+    def _take_over_best(self, state_file: StrPath, best: "Best") -> None:
+        """A file from after the snapshot will be written again. Another run's is not ours."""
+        is_ours = Path(state_file).resolve().parent == self._folder.resolve()
+        if is_ours and best.state.HasField("value") and self.best_file.exists():
+            self._own.add(self.best_file)
+        elif best.state.HasField("value"):
+            log.warning("%s is missing, so the best weights are sought afresh", self.best_file)
+            best.restore(caffe_pb2.BestTest())
+
+    def save_best(self, solver: "Solver") -> None:
+        self.claim(solver)
+        self.keep_other_runs(self.best_file)
+        _save_weights(solver, self.best_file)
 
     def restore_newest(self, solver: "Solver") -> Path | None:
-        name = re.escape(Path(f"{self._prefix}_").name) + r"iter_\d+\."
+        name = re.escape(Path(f"{self.prefix}_").name) + r"iter_\d+\."
         files = sorted(self._folder.iterdir()) if self._folder.is_dir() else []
         if files and os.access(self._folder, os.W_OK):
             self.claim(solver)  # or an unfinished file could be a live run's
@@ -154,13 +185,24 @@ class Snapshots:
             )
         return None
 
-    def _keep_other_runs(self, *paths: Path) -> None:
+    def keep_other_runs(self, *paths: Path) -> None:
         for path in paths:
             if path not in self._own and path.exists():
                 self._earlier.mkdir(exist_ok=True)
                 path.rename(self._earlier / path.name)
                 log.warning("Moved another run's %s to %s", path.name, self._earlier)
             self._own.add(path)
+
+
+def _kept_in_state(solver: "Solver") -> list[Blob]:
+    """Where the caffemodel has the average, the state has the weights themselves."""
+    return [*solver.history, *(solver.learnables if solver.averages else ())]
+
+
+def _save_weights(solver: "Solver", file: Path) -> None:
+    net, in_hdf5 = solver.net, solver.param.snapshot_format == solver.param.HDF5
+    with solver.averaged():
+        (net.save_hdf5 if in_hdf5 else net.save)(file, solver.param.snapshot_diff)
 
 
 def _write_hdf5_state(path: Path, state: Message, history: list[NDArray[np.float32]]) -> None:
@@ -203,7 +245,7 @@ def _age(path: Path) -> tuple[int, int]:
 
 def _checksum(solver: "Solver") -> int:
     total = 0
-    for blob in chain(*solver.net.params.values(), solver.history):
+    for blob in chain(*solver.net.params.values(), solver.history, solver.averages):
         total = zlib.crc32(blob.read().reshape(-1).data, total)
     return total
 

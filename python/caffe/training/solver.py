@@ -6,75 +6,65 @@ import random
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import ClassVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, ClassVar
 
 from caffe import _core
 from caffe._core import DivergedError as DivergedError
-from caffe.engine import diagnosis, positions
+from caffe.engine import diagnosis, positions, trained, weights
 from caffe.engine.net import Net
-from caffe.engine.scoring import SLICE_SECONDS, Tally
+from caffe.engine.scoring import SLICE_SECONDS, Tally, score_each_record
 from caffe.engine.seeds import next_seed
 from caffe.proto.params import to_params
 from caffe.support.files import StrPath
 from caffe.support.logs import describe_output, log
 from caffe.support.signals import putting_off_death
-from caffe.training import snapshots
+from caffe.training import averaging
+from caffe.training.best import Best
+from caffe.training.fine_tuning import fine_tune
+from caffe.training.monitor import Monitor, Scores
+from caffe.training.notebook import notebook_display
 from caffe.training.rates import rates, update_rates
-from caffe.training.settings import SolverSettings
-
-Scores = dict[str, NDArray[np.float32]]
+from caffe.training.record import Record, events_writer
+from caffe.training.settings import SolverSettings, SolverSource
+from caffe.training.snapshots import Snapshots
+from caffe.training.validation import check_sources
 
 
 class _StoppedError(Exception):
     pass
 
 
-class Monitor:
-    """Subclass this and append it to `solver.monitors` to follow training."""
-
-    def trained(self, solver: "Solver", losses: Sequence[float]) -> None:
-        """Called after every few iterations, with the loss of each."""
-
-    def testing(self, solver: "Solver") -> None:
-        """Called after every few batches of a test."""
-
-    def tested(self, solver: "Solver", net_index: int, scores: Scores) -> None:
-        """Called with the mean of each output of a test net."""
-
-    def saved(self, solver: "Solver", weights_file: Path, state_file: Path) -> None:
-        """Called after a snapshot."""
-
-
 class Solver:
-    """Trains the net that a solver file names, on the device that is selected."""
+    """Trains a net, on the device that is selected.
+
+    The source is a solver file, a SolverParameter, or a net as a NetSpec or NetParameter.
+    Keywords set solver fields, as in SGDSolver(spec, base_lr=0.01, momentum=0.9).
+    """
 
     _TYPE: ClassVar[str | None] = None
 
-    def __init__(self, solver_file: StrPath | SolverSettings) -> None:
+    def __init__(self, solver_file: SolverSource | SolverSettings = None, **fields: Any) -> None:
         settings = solver_file
         if not isinstance(settings, SolverSettings):
-            settings = SolverSettings.read(settings, self._TYPE)
+            settings = SolverSettings.read(settings, self._TYPE, **fields)
         self.param = param = settings.param
-        seeds = random.Random(param.random_seed if param.random_seed >= 0 else next_seed())
-        self.net = Net.from_description(
-            *settings.train_net(), seeds.getrandbits(64), passes=param.iter_size
-        )
-        self.test_nets = [
-            Net.from_description(*n, seeds.getrandbits(64)) for n in settings.test_nets()
-        ]
-        for net in self.test_nets:
-            net.share_with(self.net)
-            net.advice.warns_of_weights = False  # it rightly has no statistics yet
-        for file in settings.weight_files():
-            self.net.copy_from(file)
+        self._create_nets(settings)
         self.monitors: list[Monitor] = []
         self._core = _core.Solver(self.net.runner.core, to_params(param))
-        self._snapshots = snapshots.Snapshots(settings.snapshot_prefix())
+        self.averages = self._core.averages()
+        for net in self.test_nets:
+            self.share_weights(net)
+            net.advice.warns_of_weights = False  # it rightly has no statistics yet
+        for file in settings.weight_files():
+            self.fine_tune(file)
+        judges = param.HasField("keep_best") or param.patience
+        self.best = Best(param, self.test_nets[0]) if judges else None
+        if param.tensorboard:
+            events_writer()
+        self.snapshots = Snapshots(settings.snapshot_prefix(), param.snapshot_format == param.HDF5)
+        self.record: Record | None = None
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._slice = 1
         self._stopping = False
@@ -84,8 +74,28 @@ class Solver:
         self._last_display = (0, time.perf_counter())
         log.info("Solver scaffolding done.")
 
+    def _create_nets(self, settings: SolverSettings) -> None:
+        param, (training, tests) = self.param, settings.nets()
+        self.seed = param.random_seed if param.random_seed >= 0 else next_seed()
+        seeds = random.Random(self.seed)
+        self.net = Net.from_description(*training, seeds.getrandbits(64), passes=param.iter_size)
+        self.test_nets = [Net.from_description(*n, seeds.getrandbits(64)) for n in tests]
+        check_sources(self.net, self.test_nets)
+        names = [f"test {index}" if index else "test" for index in range(len(param.test_iter))]
+        self.test_names = ["validation"] * bool(param.validation) + names
+        self.net.trained = trained.describe((*self.test_nets, self.net)[0])
+        for net in self.test_nets:
+            net.trained = self.net.trained
+
+    def __repr__(self) -> str:
+        return (
+            f"<caffe.{self.param.type}Solver at iteration {self.iter:,} of "
+            f"{self.param.max_iter:,}, rate {self.lr:g}, for {self.net!r}>"
+        )
+
     @property
     def iter(self) -> int:
+        """How many iterations have been done."""
         return self._core.iteration
 
     @property
@@ -96,28 +106,72 @@ class Solver:
     @property
     def lr(self) -> float:
         """The learning rate of the next iteration."""
-        return rates(self.param, self.iter, 1)[0]
+        return self.rate_at(self.iter)
+
+    def rate_at(self, iteration: int) -> float:
+        return rates(self.param, iteration, 1)[0]
+
+    @property
+    def learnables(self) -> list[_core.Blob]:
+        """Each parameter once, in the order of `history`."""
+        return averaging.learnables(self.net.graph)
+
+    def fine_tune(self, weights_file: StrPath) -> None:
+        """Like net.copy_from, but a last layer that was trained for other classes starts anew."""
+        fine_tune(self.net, weights_file, getattr(self.net.trained, "class_name", ()))
+
+    def start_averages(self) -> None:
+        """Make the moving average equal to the weights."""
+        for average, blob in zip(self.averages, self.learnables, strict=False):
+            average.data[...] = blob.read()
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within the block, the net has the weights that are tested and saved."""
+        if self.iter == 0:
+            self.start_averages()
+        with averaging.swapped_in(self.averages, self.net.graph):
+            yield
 
     def step(self, iterations: int) -> None:
         """Train, with the tests, log lines and snapshots that fall due."""
-        self._train_until(self.iter + iterations)
+        with self._recording(bool(self.param.snapshot or self.best)):
+            self._train_until(self.iter + iterations)
 
-    def _train_until(self, end: int) -> bool:
+    def _recording(self, writes_files: bool) -> contextlib.AbstractContextManager[None]:
+        if writes_files:
+            self.snapshots.claim(self)
+        if writes_files or self.param.tensorboard:
+            self.start_record()
+        return self.record.logging() if self.record else contextlib.nullcontext()
+
+    def start_record(self) -> None:
+        """Keep a log and a table of metrics under snapshot_prefix, as a run with snapshots does."""
+        if self.record is None:
+            self.snapshots.claim(self)
+            self.record = Record(self)
+
+    def _watchers(self) -> list[Monitor]:
+        return [self.record, *self.monitors] if self.record else self.monitors
+
+    def _train_until(self, end: int, may_give_up: bool = False) -> bool:
         """Returns whether it was asked to stop."""
         param = self.param
         self._recent_losses.clear()
         self.net.advice.before_training()
-        if param.snapshot:
-            self._snapshots.claim(self)
         while self.iter < end and not self._stopping:
             if self._is_due(param.test_interval) and (self.iter > 0 or param.test_initialization):
                 self._test_all()
                 if self._stopping:  # so that it keeps the weights that were tested
                     break
+            if may_give_up and self.best and self.best.is_exhausted:
+                break
             displays = self._is_due(param.display)
             losses = self._run(1 if displays else min(self._quiet_stretches(end)))
             if displays:
                 self._display(self.iter - 1)
+            if self.record:  # before the snapshot, from which a resumed record goes on
+                self.record.trained(self, losses)
             if self._is_due(param.snapshot):
                 self.snapshot()
             for monitor in self.monitors:
@@ -126,22 +180,26 @@ class Solver:
         return stopped
 
     def solve(self, resume_file: StrPath | None = None) -> None:
-        """Train up to max_iter."""
-        with putting_off_death(self.stop):
+        """Train up to max_iter, or until `patience` runs out."""
+        param = self.param
+        with putting_off_death(self.stop), notebook_display(self):
             try:
-                self._solve(resume_file)
+                if resume_file is not None:
+                    log.info("Restoring previous solver status from %s", resume_file)
+                    self.restore(resume_file)
+                with self._recording(
+                    bool(param.snapshot or param.snapshot_after_train or self.best)
+                ):
+                    self._solve()
             finally:
-                self._snapshots.release()
+                self.snapshots.release()
+                if self.record:
+                    self.record.close()
 
-    def _solve(self, resume_file: StrPath | None) -> None:
+    def _solve(self) -> None:
         param = self.param
         log.info("Solving %s", self.net.name)
         log.info("Learning Rate Policy: %s", param.lr_policy)
-        if resume_file is not None:
-            log.info("Restoring previous solver status from %s", resume_file)
-            self.restore(resume_file)
-        if param.snapshot or param.snapshot_after_train:
-            self._snapshots.claim(self)
         self._last_display = (self.iter, time.perf_counter())
         stopped = self._train_to_the_end()
         if (stopped or param.snapshot_after_train) and not self._is_due(param.snapshot):
@@ -149,19 +207,28 @@ class Solver:
         if stopped:
             log.info("Optimization stopped early.")
             return
+        if self.best and self.iter < param.max_iter:
+            log.info("Stopping early: %d tests in a row were no better.", param.patience)
+        else:
+            self._finish()
+        self._stopping = False
+        if self.best and self.best.state.HasField("value"):
+            log.info("%s: %s", self.best, self.snapshots.best_file)
+        log.info("Optimization Done.")
+
+    def _finish(self) -> None:
+        param = self.param
         if self._is_due(param.display):
             self.net.forward()
             self._recent_losses.append(self.net.runner.loss())
             log.info("Iteration %d, loss = %g", self.iter, statistics.fmean(self._recent_losses))
-        if self._is_due(param.test_interval):
+        if self._is_due(param.test_interval) or self.best:
             self._test_all()
-        self._stopping = False
-        log.info("Optimization Done.")
 
     def _train_to_the_end(self) -> bool:
         first = self.iter
         try:
-            return self._train_until(self.param.max_iter)
+            return self._train_until(self.param.max_iter, may_give_up=True)
         except BaseException as error:
             # Bad data, a fault in a Python layer or Ctrl-C leaves the weights sound.
             is_sound = not isinstance(error, DivergedError) or diagnosis.BAD_DATA in str(error)
@@ -173,7 +240,7 @@ class Solver:
 
     def apply_update(self) -> None:
         """Update the weights from the gradients that they hold, and count an iteration."""
-        self._core.apply_update(update_rates(self.param, self.iter, 1)[0])
+        self._core.apply_update(update_rates(self.param, self.iter, 1))
 
     def add_callback(
         self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
@@ -182,8 +249,12 @@ class Solver:
         self._callbacks.append((on_start, on_gradients_ready))
 
     def share_weights(self, net: Net) -> None:
-        """Make another net use the weights that are being trained."""
-        net.share_with(self.net)
+        """Make another net use the weights that are being trained, or their moving average."""
+        if self.iter == 0:
+            self.start_averages()
+        weights.share(
+            net.runner.core, net.graph, averaging.with_blobs(self.net.graph, self.averages)
+        )
 
     def stop(self) -> None:
         """Make step return soon, or solve snapshot and return. Safe in a signal handler."""
@@ -196,28 +267,33 @@ class Solver:
     def _test(self, net_index: int, between: Callable[[], None]) -> Scores:
         net = self.test_nets[net_index]
         log.info("Iteration %d, Testing net (#%d)", self.iter, net_index)
-        net.share_with(self.net)
-        scores = Tally().add_passes(net.runner, self.param.test_iter[net_index], 1, between).means()
+        self.share_weights(net)
+        if passes := [*[0] * bool(self.param.validation), *self.param.test_iter][net_index]:
+            scores = Tally().add_passes(net.runner, passes, 1, between).means()
+        else:
+            scores = score_each_record(net.runner, between).means()
         if self.param.test_compute_loss:
             weights = net.blob_loss_weights
             log.info("Test loss: %g", sum(weights[name] * v.sum() for name, v in scores.items()))
         _log_outputs("Test", net, scores)
-        for monitor in self.monitors:
+        for monitor in self._watchers():
             monitor.tested(self, net_index, scores)
         return scores
 
     def snapshot(self) -> None:
-        weights_file, state_file = self._snapshots.save(self, self._tests_began)
+        """Write the weights, and the state that resumes from here."""
+        weights_file, state_file = self.snapshots.save(self, self._tests_began)
         self._saved_at = self.iter
         for monitor in self.monitors:
             monitor.saved(self, weights_file, state_file)
 
     def restore(self, state_file: StrPath) -> None:
-        self._snapshots.restore(self, state_file)
+        """Go on from a solverstate."""
+        self.snapshots.restore(self, state_file)
 
     def resume(self) -> Path | None:
         """Restore the newest whole snapshot under snapshot_prefix, if any, and return its file."""
-        return self._snapshots.restore_newest(self)
+        return self.snapshots.restore_newest(self)
 
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
@@ -277,8 +353,9 @@ class Solver:
 
         self._tests_began = began = [positions.of(net.runner) for net in self.test_nets]
         try:
-            for index in range(len(self.test_nets)):
-                self._test(index, between)
+            scores = [self._test(index, between) for index in range(len(self.test_nets))]
+            if self.best and self.best.judge(self.iter, scores[0]):
+                self.snapshots.save_best(self)
         except _StoppedError:
             for net, position in zip(self.test_nets, began, strict=True):
                 positions.move(net.runner, position)
@@ -296,8 +373,11 @@ class Solver:
             self.param.display,
             statistics.fmean(self._recent_losses),
         )
-        _log_outputs("Train", self.net, {n: self.net.blobs[n].data for n in self.net.outputs})
-        log.info("Iteration %d, lr = %g", iteration, rates(self.param, iteration, 1)[0])
+        outputs = {name: self.net.blobs[name].data for name in self.net.outputs}
+        _log_outputs("Train", self.net, outputs)
+        log.info("Iteration %d, lr = %g", iteration, self.rate_at(iteration))
+        for monitor in self._watchers():
+            monitor.displayed(self, outputs)
 
 
 def _log_outputs(kind: str, net: Net, outputs: Scores) -> None:
@@ -331,7 +411,11 @@ class AdamSolver(Solver):
     _TYPE = "Adam"
 
 
-def get_solver(solver_file: StrPath) -> Solver:
-    """A solver of the type that the file names."""
-    settings = SolverSettings.read(solver_file)
+class AdamWSolver(Solver):
+    _TYPE = "AdamW"
+
+
+def get_solver(solver_file: SolverSource = None, **fields: Any) -> Solver:
+    """A solver of the type that its settings name. It takes what Solver takes."""
+    settings = SolverSettings.read(solver_file, **fields)
     return next(c for c in Solver.__subclasses__() if settings.param.type == c._TYPE)(settings)

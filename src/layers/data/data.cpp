@@ -1,36 +1,10 @@
-#include "caffe/layer.hpp"
+#include "layers/data/augmentation.hpp"
 
 #ifndef CAFFE_DEVICE_CODE
 #include <utility>
 #endif
 
 namespace caffe {
-
-// Which record stands at each position of the endless sequence that batches are cut from.
-struct RecordOrder {
-  Int64 count;
-  bool shuffle;
-  Index skip_below;  // the sequence starts at a random position below this
-
-  CAFFE_INLINE Int64 at(Int64 position, UInt64 seed) const {
-    if (skip_below > 0) position += Random{seed}.below(skip_below, 2);
-    const Int64 epoch = position / count, index = position - epoch * count;
-    return shuffle ? Random{seed}.fork(0).fork(epoch).permute(index, count) : index;
-  }
-};
-
-CAFFE_INLINE Random transform_draws(UInt64 seed, Int64 position) {
-  return Random{seed}.fork(1).fork(position);
-}
-
-// Records in memory: all of them, or those of the positions from *first_position on.
-struct StoredRecords {
-  const void* pixels;
-  const float* labels;
-  const Int64* first_position;
-  bool floats;
-  Index channels, height, width;
-};
 
 struct Transform {
   Index height, width, pad;
@@ -42,13 +16,14 @@ struct Transform {
 // Writes some rows of one image. Padding is zero after the mean has been subtracted.
 struct AssembleBatch {
   CAFFE_KERNEL;
-  StoredRecords records;
-  RecordOrder order;
+  Batch batch;
+  StoredArrays stored;
+  bool is_gathered;  // `stored` holds just this batch
   Transform transform;
-  Index batch, band;
-  const Cursor* cursor;
+  Index band;
   Tensor<float> images;
-  float* labels;
+  const float* stored_labels = nullptr;
+  float* labels = nullptr;
 
   CAFFE_INLINE Index crop_offset(Index size, Index crop, Random random, int key) const {
     const Index room = size + 2 * transform.pad - crop;
@@ -57,36 +32,30 @@ struct AssembleBatch {
 
   template <class Team>
   CAFFE_INLINE void operator()(Index, Index item, Index part, Team team) const {
-    const Int64 position = cursor->passes * batch + item;
-    const Index record = records.first_position ? position - *records.first_position
-                                                : order.at(position, cursor->seed);
-    if (labels && part == 0 && team.rank == 0) labels[item] = records.labels[record];
-    const Random random = transform_draws(cursor->seed, position);
-    const Index top = crop_offset(records.height, transform.height, random, 0);
-    const Index left = crop_offset(records.width, transform.width, random, 1);
+    const Index record = batch.record(item);
+    if (labels && part == 0 && team.rank == 0) labels[item] = stored_labels[record];
+    const Random random = batch.draws(item);
+    const Index top = crop_offset(stored.height, transform.height, random, 0);
+    const Index left = crop_offset(stored.width, transform.width, random, 1);
     const bool flip = transform.mirror && random.below(2, 2);
 
     for (Index y = part * band; y < min((part + 1) * band, transform.height); ++y) {
-      for (Index c = 0; c < records.channels; ++c) {
+      for (Index c = 0; c < stored.channels; ++c) {
         for (Index first = 0; first < transform.width; first += team.size) {
           const Index x = min(first + team.rank, transform.width - 1);  // spare lanes repeat
           const Index column = left + (flip ? transform.width - 1 - x : x);
           images.data[images.offset(item, y * transform.width + x, c)] =
-              value(record, c, y + top, column);
+              value(is_gathered ? item : record, c, y + top, column);
         }
       }
     }
   }
 
   CAFFE_INLINE float value(Index record, Index c, Index y, Index x) const {
-    if (transform.pad > 0 && (y < 0 || y >= records.height || x < 0 || x >= records.width))
-      return 0;
-    const Index at = ((record * records.channels + c) * records.height + y) * records.width + x;
-    const float pixel = records.floats
-                            ? read_constant(static_cast<const float*>(records.pixels) + at)
-                            : read_constant(static_cast<const unsigned char*>(records.pixels) + at);
+    if (transform.pad > 0 && (y < 0 || y >= stored.height || x < 0 || x >= stored.width)) return 0;
+    const Index pixel = y * stored.width + x;
     const Input& mean = transform.mean;
-    return (pixel - read_constant(mean.data + mean.offset(0, y * records.width + x, c))) *
+    return (stored.at(record, c, pixel) - read_constant(mean.data + mean.offset(0, pixel, c))) *
            read_constant(transform.scales + c);
   }
 };
@@ -95,10 +64,15 @@ struct AssembleBatch {
 
 class DataLayer : public Layer {
  public:
-  LayerTraits traits() const override { return {{0, 0}, {1, 2}}; }
-  OperatorTraits operator_traits() const override { return {.any_layout = true}; }
+  LayerTraits traits() const override { return {{0, 0}, {1, Arity::kAny}}; }
+  OperatorTraits operator_traits() const override {
+    // The rows of a mask are its blob's channels.
+    return {.any_layout = std::ranges::none_of(source().others, [&](const Shape& other) {
+              return other.size() == 2 && follows_image(other);
+            })};
+  }
 
-  void setup(const Blobs&, const Blobs&) override {
+  void setup(const Blobs&, const Blobs& top) override {
     const Params& own = params().message(is_list() ? "image_data_param" : "data_param");
     batch_ = own.integer("batch_size");
     require(batch_ > 0, "batch_size is missing or zero");
@@ -109,6 +83,10 @@ class DataLayer : public Layer {
     shape_ = source().shape;
     pixels_ = source().pixels;
     labels_ = source().labels;
+    if (phase() == Phase::kTrain) read_augmentation(params().message("transform_param"));
+    arrays_ = std::ssize(top) - blending_.mixes();
+    require(arrays_ <= 1 + std::ssize(source().others), "there are ", arrays_,
+            " tops, but each record has only ", 1 + source().others.size(), " arrays");
   }
 
   bool needs_reshape() override {
@@ -120,17 +98,18 @@ class DataLayer : public Layer {
 
   void reshape(const Blobs&, const Blobs& top) override {
     read_transform(params().message("transform_param"));
-    top[0]->reshape({batch_, shape_[0], transform_.height, transform_.width},
-                    {.colour = source().colour});
-    if (top.size() > 1) top[1]->reshape({batch_});
+    top[0]->reshape(top_shape(shape_), {.colour = source().colour});
+    for (Index i = 1; i < arrays_; ++i) top[i]->reshape(top_shape(source().others[i - 1]));
+    if (blending_.mixes()) top.back()->reshape({batch_, 2});
     if (source().pixels) return;
     const Index batch_bytes = batch_ * source().bytes_of(shape_);
-    const Index fitting =
-        min(kWindowBytes / batch_bytes, min(kWindowRecords, source().count) / batch_);
+    const Index label_floats = batch_ * source().label_floats();
+    const Index fitting = min(kWindowBytes / (batch_bytes + 4 * label_floats),
+                              min(kWindowRecords, source().count) / batch_);
     window_batches_ = source().shape_of ? 1 : max(fitting, spec().passes_at_once);
     if (pixels_ && pixels_->bytes() >= window_batches_ * batch_bytes) return;
     pixels_ = std::make_shared<Buffer>(window_batches_ * batch_bytes);
-    labels_ = make_buffer(window_batches_ * batch_);
+    labels_ = make_buffer(window_batches_ * label_floats);
     window_start_ = make_buffer<Int64>(1);
     window_ = kNoWindow;
   }
@@ -156,25 +135,41 @@ class DataLayer : public Layer {
   }
 
   void forward(Recorder& recorder, const Ports& ports) const override {
-    const Shape& shape = shape_;
-    const StoredRecords records{recorder.use<void>(pixels_),
-                                recorder.use(labels_),
-                                recorder.use<Int64>(window_start_),
-                                source().floats,
-                                shape[0],
-                                shape[1],
-                                shape[2]};
+    Cursor* const place = recorder.use<Cursor>(cursor());
+    const Batch batch{order_, batch_, place, recorder.use<Int64>(window_start_)};
+    const float* const labels = recorder.use(labels_);
+    const StoredArrays stored = as_images(recorder.use<void>(pixels_));
+    const Tensor<float> images = tensor_of(ports.top[0], stored);
+    const Index pixels = transform_.height * transform_.width;
+    const Tensor<float> plain =
+        blends() ? Tensor<float>{recorder.scratch(ports.top[0].count()), stored.channels,
+                                 stored.channels * pixels, pixels, 1}
+                 : images;
+
     Transform transform = transform_;
     transform.mean.data = recorder.use(mean_);
     transform.scales = recorder.constant(scales_);
-    Cursor* const place = recorder.use<Cursor>(cursor());
-    // Finding an image is worth repeating for each row only where threads are plentiful.
-    const Index band = recorder.backend()->is_gpu() ? 1 : 32;
-    recorder.map(Extent{1, batch_, ceil_div(transform.height, band)},
-                 AssembleBatch{records, order_, transform, batch_, band, place,
-                               ports.top[0].write_data().tensor,
-                               ports.top.size() > 1 ? ports.top[1].data : nullptr},
-                 transform.width, 2 * band * transform.width * shape[0]);
+    const bool has_one_label = arrays_ == 2 && source().label_floats() == 1;
+    assemble(recorder, {.batch = batch,
+                        .stored = jitters() ? jittered(recorder, batch, stored) : stored,
+                        .is_gathered = jitters(),
+                        .transform = transform,
+                        .band = 0,
+                        .images = plain,
+                        .stored_labels = labels,
+                        .labels = has_one_label ? ports.top[1].data : nullptr});
+    if (!has_one_label) assemble_others(recorder, ports, batch, labels);
+    if (blends()) {
+      DrawnBlend* const drawn = recorder.scratch<DrawnBlend>(batch_);
+      const int width = int(transform.width);
+      recorder.map(batch_,
+                   DrawBlend{batch, blending_, int(transform.height), width, labels, drawn,
+                             blending_.mixes() ? ports.top.back().data : nullptr},
+                   1, 500);
+      recorder.map(Extent{1, batch_, transform.height},
+                   BlendImages{batch_, width, drawn, plain.readonly(), images}, width,
+                   2 * width * stored.channels);
+    }
     recorder.map(1, AdvanceCursor{place});
   }
 
@@ -197,9 +192,116 @@ class DataLayer : public Layer {
     return result;
   }
 
+  bool jitters() const {
+    return jitter_.brightness + jitter_.contrast + jitter_.saturation + jitter_.hue > 0;
+  }
+  bool blends() const { return blending_.mixes() || blending_.erase_probability > 0; }
+
+  // Whether an array has the image's height and width, and so is cropped and mirrored with it.
+  bool follows_image(const Shape& array) const {
+    const int axes = int(array.size());
+    return shape_.size() == 3 && (axes == 2 || axes == 3) && array[axes - 2] == shape_[1] &&
+           array[axes - 1] == shape_[2];
+  }
+
+  Shape top_shape(const Shape& array) const {
+    std::vector<Index> sizes{batch_};
+    sizes.insert(sizes.end(), array.begin(), array.end());
+    if (follows_image(array)) sizes.end()[-2] = transform_.height, sizes.back() = transform_.width;
+    return sizes;
+  }
+
+  // Any array can be read as channels, rows and columns. A vector is fastest as one row.
+  static StoredArrays as_images(const void* values, bool floats, Index stride, const Shape& array,
+                                bool has_channels) {
+    const Index channels = has_channels ? array[0] : 1;
+    const Index width = std::ssize(array) > has_channels ? array.back() : 1;
+    return {values, floats, stride, channels, array.count() / (channels * width), width};
+  }
+
+  StoredArrays as_images(const void* pixels) const {
+    const Params& own = params().message("transform_param");
+    const bool varies = own.size("mean_value") > 1 || own.size("std_value") > 1;
+    return as_images(pixels, source().floats, shape_.count(), shape_,
+                     shape_.size() > 1 || (varies && !shape_.empty()));
+  }
+
+  static Tensor<float> tensor_of(const Port& top, const StoredArrays& stored) {
+    return top.write_data({stored.channels, top.shape.count(1) / stored.channels}).tensor;
+  }
+
+  void assemble(Recorder& recorder, AssembleBatch step) const {
+    // Finding an image is worth repeating for each row only where threads are plentiful.
+    step.band = recorder.backend()->is_gpu() ? 1 : 32;
+    const Index rows = min(step.band, step.transform.height), width = step.transform.width;
+    recorder.map(Extent{1, batch_, ceil_div(step.transform.height, rows)}, step, width,
+                 2 * step.band * width * step.stored.channels);
+  }
+
+  void assemble_others(Recorder& recorder, const Ports& ports, const Batch& batch,
+                       const float* values) const {
+    for (Index i = 1; i < arrays_; values += source().others[i++ - 1].count()) {
+      const Shape& array = source().others[i - 1];
+      const bool follows = follows_image(array);
+      const StoredArrays stored =
+          as_images(values, true, source().label_floats(), array, array.size() > (follows ? 2 : 1));
+      Transform transform = follows ? transform_ : Transform{};
+      if (!follows) transform.height = stored.height, transform.width = stored.width;
+      transform.mean = {recorder.constant(std::vector{0.f}), stored.channels, 0, 0, 0};
+      transform.scales = recorder.constant(std::vector<float>(stored.channels, 1));
+      assemble(recorder, {batch, stored, false, transform, 0, tensor_of(ports.top[i], stored)});
+    }
+  }
+
+  StoredArrays jittered(Recorder& recorder, const Batch& batch, StoredArrays stored) const {
+    const Index last = stored.channels - 1, red = source().colour == ColourOrder::kBgr ? last : 0;
+    const Pictures pictures{stored, red, last / 2, last - red, source().white};
+    DrawnJitter* const drawn = recorder.scratch<DrawnJitter>(batch_);
+    float* const values = recorder.scratch(batch_ * stored.stride);
+    const Index part = min(pictures.pixels(), JitterColours::kPart);
+    recorder.map(batch_, DrawJitter{batch, pictures, jitter_, drawn}, pictures.pixels(),
+                 2 * pictures.pixels());
+    recorder.map(Extent{1, batch_, ceil_div(pictures.pixels(), part)},
+                 JitterColours{pictures, drawn, values}, part, 8 * part);
+    stored.values = values, stored.floats = true;
+    return stored;
+  }
+
+  void read_augmentation(const Params& own) {
+    const auto within = [&](const char* name, float most) {
+      require(own.real(name) >= 0 && own.real(name) <= most, name, " must be 0 to ", most, ", not ",
+              own.real(name));
+      return own.real(name);
+    };
+    jitter_ = {within("brightness", 100), within("contrast", 100), within("saturation", 100),
+               within("hue", 0.5f)};
+    blending_ = {within("erase_probability", 1), within("mixup_alpha", 1000),
+                 within("cutmix_alpha", 1000)};
+    require(!jitters() || (shape_.size() == 3 && (shape_[0] == 1 || shape_[0] == 3)),
+            "colour jitter needs images of 1 or 3 channels, not records of shape ", shape_);
+    require(!jitters() || source().white > 0,
+            "colour jitter needs pixels that are bytes, or numbers from 0 to 1");
+    require(shape_.size() == 3 || blending_.erase_probability + blending_.cutmix_alpha == 0,
+            "erasing and cutmix need images, not records of shape ", shape_);
+    require(!blending_.mixes() || source().label_floats() == 1,
+            "mixup and cutmix need one class label for each record, and no other arrays");
+    require(!blending_.mixes() || batch_ > 1, "mixup and cutmix need a batch_size of at least 2");
+  }
+
   void read_transform(const Params& own) {
-    const Shape& shape = shape_;
+    const StoredArrays stored = as_images(nullptr);
+    const Shape shape{stored.channels, stored.height, stored.width};
     const Index crop = own.integer("crop_size"), pad = own.integer("pad");
+    if (crop || pad || own.flag("mirror")) {
+      require(shape_.size() == 3, "crop_size, pad and mirror need images, not records of shape ",
+              shape_);
+      for (Index i = 1; i < arrays_; ++i) {
+        const Shape& other = source().others[i - 1];
+        require(other.count(1) == 1 || follows_image(other),
+                "an array of shape ", other, " cannot be cropped or mirrored with images of shape ",
+                shape_);
+      }
+    }
     require(crop <= min(shape[1], shape[2]) + 2 * pad, "crop_size ", crop,
             " is larger than the images, of shape ", shape);
     std::vector<float> mean = spec().file_values;
@@ -234,6 +336,9 @@ class DataLayer : public Layer {
 
   Shape shape_;  // of a record
   Index batch_ = 0, window_batches_ = 0;
+  Index arrays_ = 0;  // the tops, without the one that tells the loss of mixed labels
+  Jitter jitter_{};
+  Blending blending_{};
   RecordOrder order_{};
   Transform transform_{};
   std::vector<float> scales_;

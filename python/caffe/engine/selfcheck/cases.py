@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from caffe import _core
 from caffe.data import sources
+from caffe.data.arrays import ArraySet
+from caffe.data.readers import ArrayReader
 from caffe.engine import device
 from caffe.engine.description import Description
 from caffe.engine.net import TRAIN, Net
-from caffe.net_spec import NetSpec, Top
+from caffe.net_spec import NetSpec, Top, to_proto
 from caffe.net_spec import layers as L
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block
@@ -142,12 +144,36 @@ def run_cases(cases: Sequence[Case], backend: _core.Backend, planned: bool) -> R
     return run
 
 
+def _source(backend: _core.Backend, name: str, *arrays: NDArray[Any]) -> tuple[str, object]:
+    """With the records, which last as long as they are held."""
+    records = sources.records_of(ArrayReader(name, ArraySet(list(arrays))))
+    sources.resident[sources.sharing_key(source := f"the self-check's {name}", backend)] = records
+    return source, records
+
+
+def run_augmentation(backend: _core.Backend, planned: bool) -> Run:
+    """A batch of jittered, erased and mixed images, and one of images with masks and vectors."""
+    random, run = np.random.default_rng(0), Run()
+    images = random.integers(256, size=(9, 3, 37, 35), dtype=np.uint8)
+    jitter = {"brightness": 0.3, "contrast": 0.3, "saturation": 0.3, "hue": 0.2}
+    blend = {"erase_probability": 0.7, "mixup_alpha": 0.5, "cutmix_alpha": 1}
+    for name, transform, shapes in (
+        ("augmented images", jitter | blend, [(9,)]),
+        ("images with targets", {"crop_size": 33, "mirror": True}, [(9, 37, 35), (9, 5)]),
+    ):
+        source, _held = _source(backend, name, images, *map(random.random, shapes))
+        tops = L.Data(source=source, batch_size=7, transform_param=transform, ntop=1 + len(shapes))
+        net = _open(to_proto(*tops), backend, planned)
+        run.results[name] = {top: values.copy() for top, values in net.forward().items()}
+        run.kernels[name] = net.runner.core.explain().kernels
+    return run
+
+
 def run_solvers(backend: _core.Backend, planned: bool) -> Run:
     """A few iterations of each rule, on shuffled, cropped and mirrored images."""
-    random, source = np.random.default_rng(0), "the self-check's images"
+    random = np.random.default_rng(0)
     images = random.integers(256, size=(9, 3, 7, 6), dtype=np.uint8)
-    records = sources.records_of(images, random.integers(4, size=9), _core.ColourOrder.RGB)
-    sources.resident[sources.sharing_key(source, backend)] = records
+    source, _held = _source(backend, "images", images, random.integers(4, size=9))
 
     spec = NetSpec()
     transform = {
@@ -165,18 +191,20 @@ def run_solvers(backend: _core.Backend, planned: bool) -> Run:
     spec.sum = L.Reduction(spec.labels)
 
     run = Run()
-    for rule in ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"):
+    for rule in ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam", "AdamW"):
         settings = caffe_pb2.SolverParameter(
             type=rule, momentum=0.9, weight_decay=0.01, clip_gradients=0.5, delta=0.01
         )
         settings.regularization_type = "L1" if rule == "Nesterov" else "L2"
+        settings.ema_decay = 0.5 * (rule == "AdamW")
         net = _open(spec.to_proto(), backend, planned)
-        losses = _core.Solver(net.runner.core, to_params(settings)).run([0.1] * 3)
+        solver = _core.Solver(net.runner.core, to_params(settings))
+        losses = solver.run([0.1, 0.2, 0.7, 0.6] * 3)
         run.kernels[rule] = net.runner.core.explain().kernels
         run.results[rule] = {
             "losses": np.array(losses, np.float32),
             "labels": net.blobs["sum"].data,
             "weights": net.params["scaled"][0].data,
             "last step": net.params["scaled"][0].diff,
-        }
+        } | {f"average {i}": blob.data for i, blob in enumerate(solver.averages())}
     return run

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from caffe import _core
-from caffe.engine.selfcheck.cases import Case, Labels, Run, run_cases, run_solvers
+from caffe.engine.selfcheck.cases import Case, Labels, Run, run_augmentation, run_cases, run_solvers
 from caffe.net_spec import Top
 from caffe.net_spec import layers as L
 
@@ -234,6 +234,13 @@ FAMILIES: Sequence[Family] = (
         _of(
             _layer("SoftmaxWithLoss", _ROWS, _CLASSES),
             _layer("Accuracy", (41, 3), Labels((41,), 3), ntop=2),
+            _layer(
+                "SoftmaxWithLoss",
+                _ROWS,
+                _CLASSES,
+                Labels((5, 2), 2),
+                loss_param={"label_smoothing": 0.2},
+            ),
             _layer("EuclideanLoss", _IMAGE, _IMAGE),
             _layer("HingeLoss", _ROWS, _CLASSES),
             _layer("InfogainLoss", _ROWS, _CLASSES, Labels((37, 37), 3)),
@@ -260,7 +267,8 @@ FAMILIES: Sequence[Family] = (
             Case("fillers", partial(_noise, "gaussian", "qhe", "positive_unitball", "bilinear")),
         ),
     ),
-    Family("batches and solvers", r"layers/data|net/solver", run_solvers),
+    Family("batches and solvers", r"layers/data/(?!augm)|net/solver", run_solvers),
+    Family("augmentation", r"layers/data/augm", run_augmentation),
     Family(
         "64-bit indices",
         r"64-bit indices",

@@ -101,7 +101,8 @@ class Model:
         )
 
     def serialised(self) -> bytes:
-        content: bytes = self._proto(self._net.outputs).SerializeToString()
+        helper.set_model_props(proto := self._proto(self._net.outputs), self._net.about)
+        content: bytes = proto.SerializeToString()
         try:
             onnx.checker.check_model(content, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

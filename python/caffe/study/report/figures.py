@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -35,6 +35,31 @@ def _legend(axes: Any, labels: list[str], title: str) -> None:
     axes.legend(axes.lines, labels, title=title, fontsize=8, title_fontsize=8)
 
 
+def _draw_runs(axes: Any, rows: Iterable[Sequence[float]]) -> None:
+    """Each row's runs are spread a little, so that equal ones stay apart."""
+    points = [
+        (value, row + 0.5 * ((i + 0.5) / len(values) - 0.5))
+        for row, values in enumerate(rows)
+        for i, value in enumerate(values)
+    ]
+    axes.plot(*zip(*points, strict=True), ".", ms=3, color="#1d232b", alpha=0.35, mew=0)
+
+
+def each_run(cells: list[dict[str, Any]], response: str) -> Figure:
+    """With each cell's mean and its 95% confidence interval."""
+    table = pd.DataFrame(cells[:100])
+    figure, (axes,) = _panels(1, 1 + 0.22 * len(table))
+    figure.set_figwidth(6.5)
+    _draw_runs(axes, table["values"])
+    widths = stats.t.ppf(0.975, (table["runs"] - 1).clip(1)) * table["sd"] / table["runs"] ** 0.5
+    axes.errorbar(
+        table["mean"], table.index, xerr=widths.fillna(0), fmt="|", color=_COLOURS["best"]
+    )
+    axes.set_yticks(table.index, table["name"])
+    axes.set(ylim=(len(table) - 0.4, -0.6), xlabel=response)
+    return figure
+
+
 def intervals(comparisons: list[Comparison], response: str) -> Figure:
     """The best group in blue, those that cannot be told from it in grey, and the rest in red."""
     rows = min(max(len(comparison.groups) for comparison in comparisons), 100)
@@ -43,6 +68,7 @@ def intervals(comparisons: list[Comparison], response: str) -> Figure:
         figure.set_figwidth(6.5)
     for comparison, axes in zip(comparisons, panels, strict=True):
         groups = comparison.groups[:rows]
+        _draw_runs(axes, groups["values"])
         for standing, chosen in groups.groupby("standing"):
             colour = _COLOURS[str(standing)]
             axes.errorbar(
@@ -87,13 +113,13 @@ def assumptions(model: Model) -> Figure:
     return figure
 
 
-def learning_curves(points: pd.DataFrame, factors: list[str], value: str) -> Figure:
-    """The mean of `value` at each epoch, for each level of each factor."""
+def learning_curves(points: pd.DataFrame, factors: list[str], label: str) -> Figure:
+    """The mean of the column _value at each epoch, for each level of each factor."""
     figure, panels = _panels(len(factors))
     for name, axes in zip(factors, panels, strict=True):
-        means = points.pivot_table(value, "_epoch", name, observed=True)
+        means = points.pivot_table("_value", "_epoch", name, observed=True)
         axes.plot(means.index, means.to_numpy(), ".-" if len(means) < 30 else "-")
-        axes.set(xlabel="epoch", ylabel="test accuracy")
+        axes.set(xlabel="epoch", ylabel=label)
         axes.locator_params("x", integer=True)
         _legend(axes, list(means.columns), name)
     return figure

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from matplotlib.figure import Figure
 
 from caffe._core import Error
 from caffe.study.presets import FACTORS
-from caffe.study.report import anova, figures, paper, tukey, wording
+from caffe.study.report import anova, figures, methods, paper, tukey, wording
 from caffe.study.report.results import Results, read_results
 from caffe.support.files import read_bytes, write_new
 from caffe.support.tables import to_csv
@@ -56,10 +57,10 @@ def _against_baselines(results: Results) -> tuple[tukey.Comparison | None, list[
     ours = pd.DataFrame({"cell": _cell_names(runs, results.factors), "y": runs[response]})
     labels = [name for name in dict.fromkeys(["model", *results.factors]) if name in baselines]
     theirs = pd.DataFrame({"cell": _cell_names(baselines, labels), "y": baselines[response]})
-    best = ours.groupby("cell")["y"].mean().nlargest(_RIVALS_OF_BASELINES).index
-    return tukey.compare(pd.concat([ours[ours["cell"].isin(best)], theirs]), "y", ("cell",)), list(
-        theirs["cell"]
-    )
+    means = ours.groupby("cell")["y"].mean()
+    best = (-means if results.lowest else means).nlargest(_RIVALS_OF_BASELINES).index
+    rivals = pd.concat([ours[ours["cell"].isin(best)], theirs])
+    return tukey.compare(rivals, "y", ("cell",), results.lowest), list(theirs["cell"])
 
 
 def _cell_table(results: Results, preset: str | None) -> list[dict[str, Any]]:
@@ -75,15 +76,18 @@ def _cell_table(results: Results, preset: str | None) -> list[dict[str, Any]]:
                 "runs": len(runs),
                 "mean": runs[results.response].mean(),
                 "sd": runs[results.response].std(),
+                "values": list(runs[results.response]),
             }
             if results.study:
-                row |= {
-                    column: runs[column].mean()
-                    for column in ("weights", "epoch", "train_accuracy", "final_test_accuracy")
+                columns = {
+                    "train": f"train_{results.measure}",
+                    "final": f"final_test_{results.measure}",
                 }
+                columns |= {"weights": "weights", "epoch": "epoch"}
+                row |= {key: runs[column].mean() for key, column in columns.items()}
                 row |= {"epoch_sd": runs["epoch"].std(), "diverged": runs["diverged"].sum()}
             rows.append(row | {"paper": published.get(tuple(name))})
-    return sorted(rows, key=lambda row: -row["mean"])
+    return sorted(rows, key=lambda row: row["mean"], reverse=not results.lowest)
 
 
 def _curve_points(results: Results, folder: Path) -> pd.DataFrame:
@@ -91,10 +95,9 @@ def _curve_points(results: Results, folder: Path) -> pd.DataFrame:
         name: pd.read_csv(folder / "runs" / name / "curve.csv") for name in results.runs["run"]
     }
     points: pd.DataFrame = pd.concat(curves, names=["run"]).reset_index()
-    points = points[["run", "epoch", "test_accuracy"]]
-    points = points[points["epoch"] > 0].rename(
-        columns={"epoch": "_epoch", "test_accuracy": "_accuracy"}
-    )
+    column = f"test_{results.measure}"
+    points = points[["run", "epoch", column]]
+    points = points[points["epoch"] > 0].rename(columns={"epoch": "_epoch", column: "_value"})
     return points.merge(results.runs[["run", *results.factors]], on="run")
 
 
@@ -129,11 +132,8 @@ def _write_table(path: Path, table: pd.DataFrame) -> None:
     write_new(path, to_csv(map(str, table), rows), overwrite=True)
 
 
-def _number_format(results: Results) -> wording.Format:
-    is_share = (
-        "accuracy" in results.response.lower()
-        and results.runs[results.response].between(0, 1).all()
-    )
+def _number_format(results: Results, column: str) -> wording.Format:
+    is_share = "accuracy" in column.lower() and results.runs[column].between(0, 1).all()
     return lambda value: (
         "\N{EN DASH}" if math.isnan(value) else f"{value:.2%}" if is_share else f"{value:.4g}"
     )
@@ -143,20 +143,17 @@ def _analyse(results: Results, out: Path) -> dict[str, Any]:
     runs = results.runs
     response = results.response
     plots = _Plots(out / "plots")
-    value = _number_format(results)
+    value = _number_format(results, response)
+    compare = partial(tukey.compare, runs, response, lowest=results.lowest)
     analysis = anova.analyse(runs, response, results.factors)
     model, findings, images = analysis.reduced, [], dict[str, Any]()
     comparisons: list[tukey.Comparison] = []
     checks = {}
     if model:
         factors = [term[0] for term in model.terms if len(term) == 1]
-        singles = [c for name in factors if (c := tukey.compare(runs, response, (name,)))]
+        singles = [c for name in factors if (c := compare((name,)))]
         kept = [term for term in model.highest_terms() if len(term) > 1]
-        combined = {
-            term: tukey.compare(runs, response, term)
-            for term in (*kept, tuple(factors))
-            if len(term) > 1
-        }
+        combined = {term: compare(term) for term in (*kept, tuple(factors)) if len(term) > 1}
         comparisons = [*singles, *filter(None, combined.values())]
         if cells := combined.get(tuple(factors)):
             findings.append(wording.best_group(cells, value))
@@ -180,7 +177,8 @@ def _analyse(results: Results, out: Path) -> dict[str, Any]:
         images["baseline"] = plots.add("baselines", figures.intervals([rivals], response))
     if results.folder and len(points := _curve_points(results, results.folder)):
         images["curves"] = plots.add(
-            "learning-curves", figures.learning_curves(points, results.factors, "_accuracy")
+            "learning-curves",
+            figures.learning_curves(points, results.factors, f"test {results.measure}"),
         )
 
     empty = pd.DataFrame(columns=["term", "df", "sum_sq", "F", "p"])
@@ -191,14 +189,19 @@ def _analyse(results: Results, out: Path) -> dict[str, Any]:
 
     is_papers = (response, results.factors) == (paper.RESPONSE, list(FACTORS))
     preset = results.study.get("preset") if is_papers else None
+    table_of_cells = _cell_table(results, preset)
+    images["runs"] = plots.add("runs", figures.each_run(table_of_cells, response))
     return {
         "results": results,
+        "methods": methods.describe(results),
+        "best": "lowest" if results.lowest else "highest",
+        "measured": results.study and _number_format(results, f"test_{results.measure}"),
         "study": results.study,
         "findings": findings,
         "cautions": [*results.notes, *analysis.notes, *wording.assumptions(checks)],
         "analysis": analysis,
         "checks": checks,
-        "cells": _cell_table(results, preset),
+        "cells": table_of_cells,
         "images": images,
         "preset": preset,
         "paper": preset and _paper_section(results, preset, plots),
@@ -222,10 +225,12 @@ def _refuse_other_files(source: Path, out: Path) -> None:
         raise Error(f"{out / 'plots'} has pictures that are not a report's. Choose another --out")
 
 
-def write(source: Path, out: Path, response: str | None, factors: Sequence[str]) -> Path:
+def write(
+    source: Path, out: Path, response: str | None, factors: Sequence[str], goal: str | None
+) -> Path:
     _refuse_other_files(source, out)
     with matplotlib.rc_context(figures.STYLE):
-        context = _analyse(read_results(source, response, factors), out)
+        context = _analyse(read_results(source, response, factors, goal), out)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )

@@ -20,6 +20,7 @@ from caffe.support.tables import from_cell
 MOST_CELLS = 1000
 _USUAL_RESPONSE = "test_accuracy"
 _NOT_FACTORS = ("baseline", "rep", "repeat", "replicate", "run", "seed", "trial")
+_COSTS = {"error", "loss", "mae", "mse", "perplexity", "rmse", "seconds"}
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -33,6 +34,12 @@ class Results:
     study: dict[str, Any] = field(default_factory=dict)  # the design's identity, if there is one
     folder: Path | None = None
     notes: list[str] = field(default_factory=list)
+    lowest: bool = False  # is best
+
+    @property
+    def measure(self) -> str:
+        """The test output that the study followed."""
+        return str(self.study.get("response") or "accuracy")
 
 
 def _key(name: str) -> str:
@@ -123,8 +130,9 @@ def _from_csv(path: Path, response: str, factors: Sequence[str]) -> Results:
     table[response] = _numbers(table[response], path)
     chosen = [_column(name, list(table.columns)) for name in factors]
     if not chosen:
-        is_ours = set(folder.COLUMNS) <= set(table.columns)
-        skipped = {_key(response), *(folder.COLUMNS if is_ours else _NOT_FACTORS)}
+        names = list(table.columns)
+        is_ours = {"model", "baseline", "diverged", "run"} <= set(names)
+        skipped = {_key(response), *(names[names.index("model") :] if is_ours else _NOT_FACTORS)}
         chosen = [
             name
             for name in table.columns
@@ -145,12 +153,12 @@ def _from_csv(path: Path, response: str, factors: Sequence[str]) -> Results:
     return _split(Results(path.stem, table, table[:0], response, chosen, notes=notes), str(path))
 
 
-def _from_folder(path: Path, response: str, factors: Sequence[str]) -> Results:
+def _from_folder(path: Path, response: str | None, factors: Sequence[str]) -> Results:
     study, rows = folder.read_identity(path), folder.read_rows(path)
     if not rows:
         raise Error(f"{path} has no finished runs yet")
     table = pd.DataFrame(rows)
-    response = _column(response, list(table.columns))
+    response = _column(response or f"test_{study['response'] or 'accuracy'}", list(table.columns))
     if not pd.api.types.is_numeric_dtype(table[response]) or table[response].isna().any():
         raise Error(f"{response} is not a number in every run")
     chosen = [_column(name, list(table.columns)) for name in factors] or list(study["factors"])
@@ -188,7 +196,20 @@ def _split(results: Results, place: str) -> Results:
     return results
 
 
-def read_results(path: Path, response: str | None, factors: Sequence[str]) -> Results:
-    return (_from_folder if path.is_dir() else _from_csv)(
-        path, response or _USUAL_RESPONSE, factors
-    )
+def read_results(
+    path: Path, response: str | None, factors: Sequence[str], goal: str | None = None
+) -> Results:
+    if goal not in (None, "highest", "lowest"):
+        raise Error(f'the goal is "highest" or "lowest", not "{goal}"')
+    if path.is_dir():
+        results = _from_folder(path, response, factors)
+    else:
+        results = _from_csv(path, response or _USUAL_RESPONSE, factors)
+    if goal:
+        results.lowest = goal == "lowest"
+    elif results.study and results.response.endswith(f"_{results.measure}"):
+        results.lowest = results.study["lowest"]
+    elif _COSTS.intersection(re.split(r"[\W_]+", _key(results.response))):
+        results.lowest = True
+        results.notes.append(f"Lower {results.response} was taken to be better. See --goal.")
+    return results

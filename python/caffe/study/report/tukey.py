@@ -16,8 +16,9 @@ _GRID_POINTS = 40
 @dataclass
 class Comparison:
     term: Term
-    groups: pd.DataFrame  # name, mean, count, half_width and standing; best first
+    groups: pd.DataFrame  # name, mean, count, half_width, standing and values; best first
     pairs: pd.DataFrame  # group1, group2, difference, p, lower, upper and significant
+    goal: str
 
     @property
     def best(self) -> str:
@@ -46,11 +47,13 @@ def _p_values(ranges: Any, groups: int, df: int) -> Any:
     return np.exp(interpolate.PchipInterpolator(grid, np.log(exact))(ranges))
 
 
-def compare(runs: pd.DataFrame, response: str, term: Term) -> Comparison | None:
+def compare(
+    runs: pd.DataFrame, response: str, term: Term, lowest: bool = False
+) -> Comparison | None:
     """None if the groups have no spread to compare against. Unequal sizes follow Kramer."""
     by_group = runs.groupby(list(term), observed=True)[response]
-    groups = by_group.agg(["mean", "count"])
-    groups = groups.iloc[np.argsort(-groups["mean"].to_numpy(), kind="stable")]
+    groups = by_group.agg(["mean", "count", list])
+    groups = groups.iloc[np.argsort(groups["mean"].to_numpy() * (lowest or -1), kind="stable")]
     names = np.array([", ".join(np.atleast_1d(key)) for key in groups.index], object)
     means = groups["mean"].to_numpy()
     counts = groups["count"].to_numpy()
@@ -63,12 +66,12 @@ def compare(runs: pd.DataFrame, response: str, term: Term) -> Comparison | None:
     first, second = np.triu_indices(len(groups), 1)
     differences = means[first] - means[second]
     errors = np.sqrt(squares / df / 2 * (1 / counts[first] + 1 / counts[second]))
-    significant = differences > critical * errors
+    significant = abs(differences) > critical * errors
     pairs = {
         "group1": names[first],
         "group2": names[second],
         "difference": differences,
-        "p": _p_values(differences / errors, len(groups), df),
+        "p": _p_values(abs(differences) / errors, len(groups), df),
         "lower": differences - critical * errors,
         "upper": differences + critical * errors,
         "significant": significant,
@@ -80,5 +83,8 @@ def compare(runs: pd.DataFrame, response: str, term: Term) -> Comparison | None:
         # Two groups of equal size differ exactly when their intervals do not overlap.
         "half_width": critical * np.sqrt(squares / df / counts) / 2,
         "standing": ["best", *np.where(significant[first == 0], "worse", "same")],
+        "values": groups["list"].to_numpy(),
     }
-    return Comparison(term, pd.DataFrame(table), pd.DataFrame(pairs))
+    return Comparison(
+        term, pd.DataFrame(table), pd.DataFrame(pairs), "lowest" if lowest else "highest"
+    )

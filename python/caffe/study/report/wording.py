@@ -20,10 +20,10 @@ def main_effect(model: Model, comparison: Comparison, value: Format) -> str:
     (name,), groups, p = comparison.term, comparison.groups, model.p(comparison.term)
     if p >= ALPHA:
         return f"On average, {name} makes no significant difference ({p_value(p)})."
-    high, low = groups.iloc[0], groups.iloc[-1]
+    best, worst = groups.iloc[0], groups.iloc[-1]
     return (
-        f"{name} matters ({p_value(p)}): from {value(low['mean'])} with {low['name']} "
-        f"to {value(high['mean'])} with {high['name']}."
+        f"{name} matters ({p_value(p)}): from {value(worst['mean'])} with {worst['name']} "
+        f"to {value(best['mean'])} with {best['name']}."
     )
 
 
@@ -43,9 +43,9 @@ def best_group(comparison: Comparison, value: Format) -> str:
     rest = (
         f"{others} of the other {len(comparison.groups) - 1} cannot be told from it"
         if others
-        else "All others are significantly lower"
+        else "All others are significantly worse"
     )
-    return f"The highest combination is {comparison.best}, at {value(mean)}. {rest}."
+    return f"The {comparison.goal} combination is {comparison.best}, at {value(mean)}. {rest}."
 
 
 def against_baseline(comparison: Comparison, baselines: list[str], value: Format) -> str:
@@ -56,7 +56,7 @@ def against_baseline(comparison: Comparison, baselines: list[str], value: Format
     difference, p = comparison.difference(ours, theirs)
     verdict = "cannot be told from" if p >= ALPHA else "is above" if difference > 0 else "is below"
     return (
-        f"The highest combination {verdict} the best baseline, {theirs}, "
+        f"The {comparison.goal} combination {verdict} the best baseline, {theirs}, "
         f"at {value(means[theirs])} ({p_value(p)})."
     )
 

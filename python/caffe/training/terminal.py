@@ -1,46 +1,27 @@
 """What training looks like in a terminal."""
 
-import logging
 import shlex
 import statistics
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Self, cast
+from typing import Self
 
 from rich import progress
-from rich.console import Console
 
-from caffe.support.logs import LogStream, log
-from caffe.training.solver import Monitor, Scores, Solver
-
-_STATUS = "loss {loss}  accuracy {accuracy}  {speed} images/s"
-
-
-def new_bar(*columns: str | progress.ProgressColumn, disable: bool = False) -> progress.Progress:
-    """A bar and these columns on standard error. Its console prints users' text as it is."""
-    return progress.Progress(
-        progress.BarColumn(bar_width=None),
-        *columns,
-        console=Console(
-            file=cast(IO[str], LogStream()),
-            markup=False,
-            highlight=False,
-            emoji=False,
-            soft_wrap=True,
-        ),
-        auto_refresh=False,  # a drawing thread would take a core from training
-        transient=True,
-        redirect_stderr=False,  # the console writes to it
-        disable=disable,
-    )
+from caffe.engine.scoring import is_accuracy
+from caffe.support.bars import new_bar
+from caffe.support.logs import only_warnings
+from caffe.training.monitor import Monitor, Scores
+from caffe.training.solver import Solver
 
 
 class ProgressDisplay(Monitor):
     """A progress bar, and a line for each test, in place of the log's information lines."""
 
-    def __init__(self, solver_file: Path) -> None:
+    def __init__(self, solver_file: Path | None = None) -> None:
         self._solver_file = solver_file
         self._bar = new_bar(
             progress.TaskProgressColumn(),
@@ -49,15 +30,15 @@ class ProgressDisplay(Monitor):
             "left",
         )
         self._console = self._bar.console
-        self._status = {"loss": "-", "accuracy": "-", "speed": "-"}
+        self._status = {"loss": "", "accuracy": "", "speed": ""}
         self._losses: deque[float] = deque(maxlen=100)
         self._marks: deque[tuple[float, int]] = deque(maxlen=30)
         self._solver: Solver | None = None
         self._state_file: Path | None = None
 
     def __enter__(self) -> Self:
-        self._level = log.level
-        log.setLevel(max(log.level, logging.WARNING))
+        self._quiet = ExitStack()
+        self._quiet.enter_context(only_warnings())
         return self
 
     def follow(self, solver: Solver, device: str) -> None:
@@ -65,22 +46,33 @@ class ProgressDisplay(Monitor):
         first = next(iter(solver.net.blobs.values()))
         self._images = (first.shape or (1,))[0] * solver.param.iter_size
         self._console.print(
-            f"Training {solver.net.name or self._solver_file} on {device}", style="bold"
+            f"Training {solver.net.name or self._solver_file or 'the net'} on {device}",
+            style="bold",
         )
         self._task = self._bar.add_task("starting", total=solver.param.max_iter)
         self._bar.start()
         solver.monitors.append(self)
 
     def __exit__(self, failure: object, *_: object) -> None:
-        log.setLevel(self._level)
+        self._quiet.close()
         if self._solver is None:
             return
         self._bar.stop()
         if failure:
             return
-        finished = self._solver.iter >= self._solver.param.max_iter
-        ending = f"{self._solver.iter} iterations after {time.perf_counter() - self._start:.1f} s."
+        solver = self._solver
+        gave_up = solver.best and solver.best.is_exhausted
+        finished = solver.iter >= solver.param.max_iter or gave_up
+        ending = f"{solver.iter} iterations after {time.perf_counter() - self._start:.1f} s."
         self._console.print(f"{'Finished' if finished else 'Stopped at'} {ending}", style="bold")
+        if gave_up:
+            self._console.print(f"The last {solver.param.patience} tests were no better.")
+        if not self._solver_file:
+            return
+        if solver.record:
+            self._console.print(f"Record: {solver.record.log_file} and {solver.record.table.name}")
+        if solver.best and solver.snapshots.best_file.exists():
+            self._console.print(f"{solver.best}: {solver.snapshots.best_file}")
         if self._state_file and finished:
             self._console.print(f"Weights: {self._weights_file}")
         elif self._state_file:
@@ -97,28 +89,28 @@ class ProgressDisplay(Monitor):
         self._marks.append((now, solver.iter))
         then, earlier = self._marks[0]
         if now > then:
-            self._status["speed"] = f"{(solver.iter - earlier) * self._images / (now - then):,.0f}"
-        self._status["loss"] = f"{statistics.fmean(self._losses):.4f}"
-        description = _STATUS.format_map(self._status)
+            speed = (solver.iter - earlier) * self._images / (now - then)
+            self._status["speed"] = f"{speed:,.0f} images/s"
+        self._status["loss"] = f"loss {statistics.fmean(self._losses):.4g}"
+        description = "  ".join(filter(None, self._status.values()))
         self._bar.update(self._task, completed=solver.iter, description=description, refresh=True)
 
     def tested(self, solver: Solver, net_index: int, scores: Scores) -> None:
-        net = solver.test_nets[net_index]
-        accuracies = [
-            net.top_names[n][0] for n, x in net.layer_dict.items() if x.type == "Accuracy"
-        ]
+        net, weights = solver.test_nets[net_index], solver.test_nets[net_index].blob_loss_weights
+        accuracies = [name for name in scores if is_accuracy(net.graph, name)]
         shown = {
-            name: format(values.item(), ".2%" if name in accuracies else ".4f")
+            name: format(values.item(), ".2%" if name in accuracies else ".4g")
             for name, values in scores.items()
             if values.size == 1
         }
-        if net_index == 0 and accuracies:
-            self._status["accuracy"] = shown.get(accuracies[0], "-")
-        which = f" #{net_index}" if len(solver.test_nets) > 1 else ""
+        if [weights[name] for name in scores if weights[name]] not in ([], [1]):
+            total = sum(weights[name] * values.sum() for name, values in scores.items())
+            shown["weighted loss"] = f"{total:.4g}"
+        if net_index == 0 and (name := next((n for n in accuracies if n in shown), None)):
+            self._status["accuracy"] = f"accuracy {shown[name]}"
         results = "  ".join(f"{name} {value}" for name, value in shown.items())
-        self._console.print(
-            f"iteration {solver.iter:>{len(str(solver.param.max_iter))}}  test{which} {results}"
-        )
+        iteration = f"{solver.iter:>{len(str(solver.param.max_iter))}}"
+        self._console.print(f"iteration {iteration}  {solver.test_names[net_index]} {results}")
 
     def saved(self, solver: Solver, weights_file: Path, state_file: Path) -> None:
         self._weights_file, self._state_file = weights_file, state_file

@@ -1,0 +1,229 @@
+"""A trained model: a net, its weights, and how data is prepared for it."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from caffe._core import Error
+from caffe.data.arrays import Array
+from caffe.engine import device, prediction
+from caffe.engine.description import Description
+from caffe.engine.net import TEST, Net
+from caffe.engine.runner import Arrays
+from caffe.engine.scoring import Tally
+from caffe.engine.weights import load_weights
+from caffe.export import export
+from caffe.models import exporting, feeding, labelled
+from caffe.models.preprocessing import Preprocessing
+from caffe.proto import Message, caffe_pb2
+from caffe.proto.files import Block
+from caffe.support.errors import some_of
+from caffe.support.files import StrPath
+from caffe.training.binding import by_name
+
+# A net that states a smaller batch runs faster with this one.
+_LEAST_BATCH = 8
+
+
+def _net_of(layers: Sequence[Message], name: str, origin: str) -> Net:
+    param = caffe_pb2.NetParameter(name=name, layer=layers)
+    state = caffe_pb2.NetState(phase=TEST)
+    return Net.from_description(Description(param, Block(origin)), state, 0)
+
+
+class _Passes:
+    """Runs a net on any number of items at a time, whatever batch it states."""
+
+    def __init__(self, net: Net, outputs: Sequence[str], exact: bool) -> None:
+        self.net, self._stated = net, net.blobs[net.inputs[0]].shape[0]
+        self._outputs = outputs
+        self.follows_batch = self._follows_batch()
+        self.size = (
+            self._stated if exact or not self.follows_batch else max(self._stated, _LEAST_BATCH)
+        )
+
+    def _follows_batch(self) -> bool:
+        """Whether the outputs are scalars or have a row for each item, in another batch too."""
+        blobs, other = [self.net.blobs[name] for name in self.net.inputs], self._stated + 1
+        shapes = [blob.shape for blob in blobs]
+        try:
+            for blob, shape in zip(blobs, shapes, strict=True):
+                blob.reshape(other, *shape[1:])
+            self.net.reshape()
+            return all(self.net.blobs[name].shape[:1] == (other,) for name in self._outputs)
+        except Error:
+            return False
+        finally:
+            for blob, shape in zip(blobs, shapes, strict=True):
+                blob.reshape(*shape)
+            self.net.reshape()
+
+    def run(self, inputs: Sequence[Preprocessing], batch: Sequence[Array]) -> None:
+        for own, records in zip(inputs, batch, strict=True):
+            blob = self.net.blobs[own.stated.input]
+            blob.reshape(len(records) if self.follows_batch else self._stated, *records.shape[1:])
+            own.write(records, blob.data[: len(records)])
+        wanted = [self.net.graph.blob_names.index(name) for name in self._outputs]
+        self.net.runner.forward(wanted=wanted)
+
+    def results(self, count: int) -> Arrays:
+        """With a row for each item."""
+        found = {}
+        for name in self._outputs:
+            values = self.net.blobs[name].read()
+            has_rows = self.follows_batch or values.shape[:1] == (self._stated,)
+            if not has_rows and self._stated > 1:
+                raise Error(f'the output "{name}" has no row for each item. Make the batch 1')
+            found[name] = (values[:count] if has_rows else values[None]).copy()
+        return found
+
+
+def _joined(parts: Sequence[Array], shape: Sequence[int]) -> Any:
+    if len({part.shape[1:] for part in parts}) > 1:
+        return [row for part in parts for row in part]
+    return np.concatenate(parts) if parts else np.empty((0, *shape[1:]), np.float32)
+
+
+class Model:
+    """What caffe.load and caffe.fit give. It runs on the device that was selected at the time.
+
+    `net` is the caffe.Net that predicts, from inputs that have been preprocessed to `outputs`.
+    """
+
+    def __init__(
+        self, trained: Message, weights: Sequence[StrPath], origin: str, exact: bool = True
+    ) -> None:
+        """`trained` is a TrainedModel. If `exact`, batches are as large as its net states."""
+        self.trained, self._origin = trained, origin
+        layers, self.outputs = prediction.predicting(trained.net.layer)
+        if not any(layer.type == "Input" for layer in layers):
+            raise Error(f"{origin}: the net has no Input that its predictions depend on")
+        self.net = _net_of(layers, trained.net.name, origin)
+        for file in weights:
+            self.net.advice.note_loaded(load_weights(file, self.net.graph, uses_all=not exact))
+        self.net.advice.require_complete(weights)
+        self.net.trained = trained
+        self._passes = _Passes(self.net, self.outputs, exact)
+        self.inputs = self._preprocessing(self.net)
+        self._lock = threading.Lock()
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each column of the probabilities, if they are known. It can be set."""
+        return list(self.trained.class_name)
+
+    @classes.setter
+    def classes(self, names: Sequence[str]) -> None:
+        shape = self.net.blobs[self.outputs[0]].shape
+        if names and self._passes.follows_batch and shape[1:2] != (len(names),):
+            raise Error(f"there are {len(names)} class names, but the model gives {shape[1:]}")
+        self.trained.class_name[:] = map(str, names)
+
+    def __repr__(self) -> str:
+        def shapes(names: Sequence[str]) -> str:
+            return ", ".join(f"{name} {self.net.blobs[name].shape[1:]}" for name in names)
+
+        classes = f", for the classes {some_of(self.classes)}" if self.classes else ""
+        return (
+            f"<caffe.Model{f' {self.net.name!r}' * bool(self.net.name)} with "
+            f"{self.net.learned_parameters():,} parameters, from {shapes(self.net.inputs)} to "
+            f"{shapes(self.outputs)}{classes}>"
+        )
+
+    def _preprocessing(self, net: Net) -> list[Preprocessing]:
+        stated = {step.input: step for step in self.trained.preprocessing}
+        shapes = (self.net.blobs[name].shape for name in self.outputs)
+        is_dense = self._passes.follows_batch and all(np.prod(x[2:]) > 1 for x in shapes)
+        return [
+            Preprocessing(
+                stated.get(name) or caffe_pb2.Preprocessing(input=name, white=0),
+                net.blobs[name].shape[1:],
+                is_dense,
+            )
+            for name in net.inputs
+        ]
+
+    def items(self, *inputs: Any) -> list[feeding.Items]:
+        """What `predict` would run on, in order. Their `names` are the files' paths."""
+        given = by_name(self.net.inputs, inputs)
+        return [feeding.items_of(given[own.stated.input], own) for own in self.inputs]
+
+    def batches(
+        self, *inputs: Any, on_error: Callable[[Error], None] | None = None
+    ) -> Iterator[tuple[Sequence[int], Arrays]]:
+        """Like `predict`, a batch at a time: the items' indices, and each output's rows.
+
+        With `on_error`, a file that cannot be read is reported to it and left out.
+        """
+        fed = list(zip(self.items(*inputs), self.inputs, strict=True))
+        for indices, batch in feeding.batches(fed, self._passes.size, self._is_on_gpu, on_error):
+            with self._lock:
+                self._passes.run(self.inputs, batch)
+                results = self._passes.results(len(indices))
+            yield indices, results
+
+    @property
+    def takes_any_batch(self) -> bool:
+        """Whether the net gives a row for each item, however many there are."""
+        return self._passes.follows_batch
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self.net.runner.core.backend.is_gpu
+
+    def predict(self, *inputs: Any) -> Any:
+        """An array with a row for each item: class probabilities, or what the loss was given.
+
+        An input is a path, a folder, an image, a list of those, or an array like the training
+        data. Several go in order or in a dict. Several outputs give a dict, and rows of different
+        shapes a list.
+        """
+        parts = [results for _, results in self.batches(*inputs)]
+        joined = {
+            name: _joined([part[name] for part in parts], self.net.blobs[name].shape)
+            for name in self.outputs
+        }
+        return joined if len(joined) > 1 else joined[self.outputs[0]]
+
+    @cached_property
+    def _test(self) -> tuple[_Passes, list[Preprocessing]]:
+        layers = labelled.with_judge(self.trained.net.layer, self.net, self.outputs)
+        with device.using(self.net.runner.core.backend):
+            net = _net_of(layers, self.net.name, self._origin)
+        net.share_with(self.net)
+        passes = _Passes(net, (), exact=False)
+        passes.size = self._passes.size
+        return passes, self._preprocessing(net)
+
+    def evaluate(self, *data: Any) -> dict[str, Any]:
+        """The mean of each output of the test net, such as accuracy and loss, over all the data.
+
+        That is class folders, a named set, an .npz file or an LMDB, or else inputs and targets.
+        """
+        passes, inputs = self._test
+        fed = list(zip(labelled.items_of(data, inputs, self.classes), inputs, strict=True))
+        tally = Tally()
+        for indices, batch in feeding.batches(fed, passes.size, self._is_on_gpu, None):
+            if len(indices) < passes.size and not passes.follows_batch:
+                raise Error(f"the net takes only whole batches of {passes.size}")
+            with self._lock:
+                passes.run(inputs, batch)
+                tally.add_last_pass(passes.net.graph, len(indices))
+        return {name: x.item() if x.ndim == 0 else x for name, x in tally.means().items()}
+
+    def save(self, path: StrPath) -> None:
+        """Write one file, which caffe.load opens. Its name may end in .h5."""
+        (self.net.save_hdf5 if Path(path).suffix == ".h5" else self.net.save)(path)
+
+    def export(self, path: StrPath, format: str = "onnx", **options: Any) -> list[Path]:
+        """Write it for ONNX or BVLC Caffe, with its mean and scale, and return the files.
+
+        The options are those of caffe.export.export, such as overwrite.
+        """
+        net, about = exporting.with_preprocessing(self), exporting.about(self)
+        with self._lock:
+            return export(net, self.net, format, path, about=about, **options)
