@@ -80,7 +80,7 @@ def test_shuffle_channel(shape, group, device, plan, rng):
 
 
 @pytest.mark.parametrize("s", [1, 2, 3])
-def test_reorg_and_its_reverse(s, device, rng):
+def test_reorg_and_its_reverse(s, device, plan, rng):
     n, c, h, w = shape = (2, 2 * s * s, 2 * s, 3 * s)
 
     def forth(x):

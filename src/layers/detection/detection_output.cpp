@@ -6,6 +6,7 @@ enum class BoxCode { kCorner, kCentreSize, kCornerSize };
 
 // A list is one class of one image.
 struct PriorPredictions {
+  CAFFE_KERNEL;
   Index priors;
   int classes, background;
   BoxCode code;

@@ -49,6 +49,7 @@ struct ScoreProposals {
 };
 
 struct ScoredProposals {
+  CAFFE_KERNEL;
   AnchorPredictions predictions;
   const float* scores;
 

@@ -4,7 +4,8 @@ namespace caffe {
 
 // A region is rounded to the image's pixels, and only its bins to the map's.
 struct FractionalBins {
-  static CAFFE_INLINE BinEdges edges(float low, float high, float scale, float bins, float i) {
+  CAFFE_KERNEL;
+  CAFFE_INLINE BinEdges edges(float low, float high, float scale, float bins, float i) const {
     const float first = rounded_product(roundf(low), scale);
     const float size = max(rounded_product(roundf(high) + 1, scale) - first, 0.1f) / bins;
     return {floorf(first + rounded_product(i, size)), ceilf(first + rounded_product(i + 1, size))};

@@ -30,6 +30,7 @@ struct RegionBin {
 template <class Rule>
 struct CutRegions {
   CAFFE_KERNEL;
+  Rule rule;
   Sites map;
   int rows, columns;
   float scale;
@@ -39,8 +40,8 @@ struct CutRegions {
 
   CAFFE_INLINE void operator()(Index r, Index i, Index j) const {
     const float* const region = regions + 5 * r;
-    const BinEdges y = Rule::edges(region[2], region[4], scale, float(rows), float(i));
-    const BinEdges x = Rule::edges(region[1], region[3], scale, float(columns), float(j));
+    const BinEdges y = rule.edges(region[2], region[4], scale, float(rows), float(i));
+    const BinEdges x = rule.edges(region[1], region[3], scale, float(columns), float(j));
     RegionBin& bin = bins[(r * rows + i) * columns + j];
     if (region[0] >= 0 && region[0] < float(map.items) && region[0] == floorf(region[0])) {
       bin = {int(region[0]), within(y.first, map.height), within(y.end, map.height),
@@ -85,10 +86,11 @@ class RegionPoolingLayer : public Layer {
     const FaultReporter fault = recorder.check([](float index) {
       return text("a region is for image ", index, ", which the batch does not have");
     });
-    recorder.map(Extent{top[0], top[2], top[3]},
-                 CutRegions<Rule>{map.sites(), int(top[2]), int(top[3]), scale(),
-                                  ports.bottom[1].data, fault, bins},
-                 1, 64);
+    recorder.map(
+        Extent{top[0], top[2], top[3]},
+        CutRegions<Rule>{
+            {}, map.sites(), int(top[2]), int(top[3]), scale(), ports.bottom[1].data, fault, bins},
+        1, 64);
     return bins;
   }
 

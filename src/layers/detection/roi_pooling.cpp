@@ -4,7 +4,8 @@ namespace caffe {
 
 // A region is rounded to the map's pixels first.
 struct WholePixelBins {
-  static CAFFE_INLINE BinEdges edges(float low, float high, float scale, float bins, float i) {
+  CAFFE_KERNEL;
+  CAFFE_INLINE BinEdges edges(float low, float high, float scale, float bins, float i) const {
     const float first = roundf(low * scale),
                 size = max(roundf(high * scale) - first + 1, 1.f) / bins;
     return {first + floorf(i * size), first + ceilf((i + 1) * size)};

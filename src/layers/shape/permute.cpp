@@ -3,7 +3,7 @@
 namespace caffe {
 
 // A detector's order 0, 2, 3, 1 is a plain copy of a bottom that is stored channels-last.
-class PermuteLayer : public TransposingLayer {
+class PermuteLayer : public Layer {
  public:
   OperatorTraits operator_traits() const override { return {.any_layout = true}; }
 
@@ -20,6 +20,23 @@ class PermuteLayer : public TransposingLayer {
     transposition_ = {shape, order};
     top[0]->reshape(transposition_.result());
   }
+
+  void forward(Recorder& recorder, const Ports& ports) const override {
+    const Port &bottom = ports.bottom[0], &top = ports.top[0];
+    transposition_.between(bottom.data_channels_last, top.data_channels_last)
+        .record(recorder, bottom.data, top.data);
+  }
+
+  void backward(Recorder& recorder, const Ports& ports) const override {
+    const Port &bottom = ports.bottom[0], &top = ports.top[0];
+    if (!bottom.wants_gradient) return;
+    transposition_.inverse()
+        .between(top.diff_channels_last, bottom.diff_channels_last)
+        .record(recorder, top.diff, bottom.diff);
+  }
+
+ private:
+  Transposition transposition_;
 };
 
 REGISTER_LAYER_CLASS(Permute);

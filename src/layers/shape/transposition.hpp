@@ -84,27 +84,6 @@ struct Transposition {
   }
 };
 
-// A layer that moves its bottom's elements as `transposition_` says.
-class TransposingLayer : public Layer {
- public:
-  void forward(Recorder& recorder, const Ports& ports) const override {
-    const Port &bottom = ports.bottom[0], &top = ports.top[0];
-    transposition_.between(bottom.data_channels_last, top.data_channels_last)
-        .record(recorder, bottom.data, top.data);
-  }
-
-  void backward(Recorder& recorder, const Ports& ports) const override {
-    const Port &bottom = ports.bottom[0], &top = ports.top[0];
-    if (!bottom.wants_gradient) return;
-    transposition_.inverse()
-        .between(top.diff_channels_last, bottom.diff_channels_last)
-        .record(recorder, top.diff, bottom.diff);
-  }
-
- protected:
-  Transposition transposition_;
-};
-
 }  // namespace caffe
 
 #endif
