@@ -153,6 +153,13 @@ def test_interp(settings, size, device, plan, rng):
     check(net, x, rows @ x @ columns.T, dy, rows.T @ dy @ columns)
 
 
+def test_interp_into_an_output(device, rng):
+    spec, x = inputs(x=IMAGE), rng.normal(size=IMAGE)
+    spec.y = L.Interp(L.ReLU(spec.x), height=11, width=37)
+    rows, columns = fork_reference.resizing_matrix(5, 11), fork_reference.resizing_matrix(4, 37)
+    assert_close(net_from(spec).forward(x=x)["y"], rows @ np.maximum(x, 0) @ columns.T)
+
+
 @pytest.mark.parametrize("shape", [(2, 22, 3, 2), (3, 5)])
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("spatial", [False, True])

@@ -7,6 +7,10 @@ struct InterpNeighbours {
   int low, high;
   float share;  // of the second
 
+  template <class Value>
+  CAFFE_INLINE Value blend(Value at_low, Value at_high) const {
+    return at_low * (1 - share) + at_high * share;
+  }
   CAFFE_INLINE float weight(Index i) const {
     return (i == low) * (1 - share) + (i == high) * share;
   }
@@ -32,11 +36,45 @@ struct InterpolatePixels {
   CAFFE_INLINE void at(Index item, Index y, Index x, Index c) const {
     const InterpNeighbours row = rows.neighbours[y], column = columns.neighbours[x];
     const auto along = [&](Index r) CAFFE_INLINE_LAMBDA {
-      return from.load<L>(item, r * columns.input + column.low, c) * (1 - column.share) +
-             from.load<L>(item, r * columns.input + column.high, c) * column.share;
+      return column.blend(from.load<L>(item, r * columns.input + column.low, c),
+                          from.load<L>(item, r * columns.input + column.high, c));
     };
-    to.store(item, y * columns.output + x, c,
-             along(row.low) * (1 - row.share) + along(row.high) * row.share);
+    to.store(item, y * columns.output + x, c, row.blend(along(row.low), along(row.high)));
+  }
+};
+
+// For a top in Caffe's layout, such as a net's output, the axes go one at a time, along its rows.
+struct InterpolateColumns {
+  CAFFE_KERNEL;
+  Index height;
+  InterpAxis columns;
+  Input from;
+  float* to;
+
+  CAFFE_INLINE void operator()(Index plane, Index y, Index x) const {
+    const InterpNeighbours column = columns.neighbours[x];
+    const float* const row =
+        from.data + from.offset(quotient(plane, from.channels), y * columns.input,
+                                modulo(plane, from.channels));
+    to[(plane * height + y) * columns.output + x] =
+        column.blend(row[column.low * from.pixel_stride], row[column.high * from.pixel_stride]);
+  }
+};
+
+struct InterpolateRows {
+  CAFFE_KERNEL;
+  InterpAxis rows;
+  Index width;
+  const float* from;
+  float* to;
+
+  template <class Team>
+  CAFFE_INLINE void operator()(Index, Index plane, Index y, Team team) const {
+    const InterpNeighbours row = rows.neighbours[y];
+    const float *const low = from + (plane * rows.input + row.low) * width,
+                       *const high = from + (plane * rows.input + row.high) * width;
+    for (Index x = team.rank; x < width; x += team.size)
+      to[(plane * rows.output + y) * width + x] = row.blend(low[x], high[x]);
   }
 };
 
@@ -91,11 +129,19 @@ class InterpLayer : public Layer {
   }
 
   void forward(Recorder& recorder, const Ports& ports) const override {
-    const Epilogue to = ports.top[0].write_data();
-    recorder.map_channels(ports.top[0].sites(), to.tensor,
-                          InterpolatePixels{axis(recorder, ports, 2), axis(recorder, ports, 3),
-                                            ports.bottom[0].read_data(), to},
-                          4);
+    const Port& top = ports.top[0];
+    const InterpAxis rows = axis(recorder, ports, 2), columns = axis(recorder, ports, 3);
+    const Input from = ports.bottom[0].read_data();
+    const Epilogue to = top.write_data();
+    if (top.data_channels_last || to.addend.data || to.rectifier.kind != Rectifier::kNone)
+      return recorder.map_channels(top.sites(), to.tensor,
+                                   InterpolatePixels{rows, columns, from, to}, 4);
+    const Index planes = top.shape.count(0, 2), width = columns.output;
+    float* const widened = recorder.scratch(planes * rows.input * width);
+    recorder.map(Extent{planes, rows.input, width},
+                 InterpolateColumns{rows.input, columns, from, widened}, 1, 4);
+    recorder.map(Extent{1, planes, rows.output}, InterpolateRows{rows, width, widened, top.data},
+                 width);
   }
 
   void backward(Recorder& recorder, const Ports& ports) const override {

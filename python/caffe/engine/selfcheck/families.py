@@ -84,6 +84,10 @@ def _unpooled(x: Top) -> Any:
     return L.Upsample(pooled, mask, upsample_h=5, upsample_w=7)
 
 
+def _flat_zoom(x: Top) -> Any:
+    return L.Flatten(L.Interp(x, zoom_factor=2))
+
+
 def _finding(name: str, build: Callable[..., Any], *bottoms: tuple[int, ...]) -> Case:
     return Case(name, build, bottoms, backward=False, sizes_vary=True)
 
@@ -208,6 +212,7 @@ FAMILIES: Sequence[Family] = (
             _layer("Upsample", _IMAGE, scale=2),
             Case("unpooling", _unpooled, [_IMAGE]),
             _layer("Interp", _IMAGE, height=9, width=4),
+            Case("Interp into Caffe's layout", _flat_zoom, [_IMAGE]),
         ),
     ),
     Family(
