@@ -80,7 +80,7 @@ def test_shuffle_channel(shape, group, device, plan, rng):
 
 
 @pytest.mark.parametrize("s", [1, 2, 3])
-def test_reorg_and_its_reverse(s, device, rng):
+def test_reorg_and_its_reverse(s, device, plan, rng):
     n, c, h, w = shape = (2, 2 * s * s, 2 * s, 3 * s)
 
     def forth(x):
@@ -151,6 +151,13 @@ def test_interp(settings, size, device, plan, rng):
     )
     net = single_layer("Interp", x.shape, **settings)
     check(net, x, rows @ x @ columns.T, dy, rows.T @ dy @ columns)
+
+
+def test_interp_into_an_output(device, rng):
+    spec, x = inputs(x=IMAGE), rng.normal(size=IMAGE)
+    spec.y = L.Interp(L.ReLU(spec.x), height=11, width=37)
+    rows, columns = fork_reference.resizing_matrix(5, 11), fork_reference.resizing_matrix(4, 37)
+    assert_close(net_from(spec).forward(x=x)["y"], rows @ np.maximum(x, 0) @ columns.T)
 
 
 @pytest.mark.parametrize("shape", [(2, 22, 3, 2), (3, 5)])
