@@ -1,6 +1,7 @@
 #include "layers/data/augmentation.hpp"
 
 #ifndef CAFFE_DEVICE_CODE
+#include <algorithm>
 #include <utility>
 #endif
 
