@@ -25,7 +25,7 @@ target_compile_options(settings INTERFACE
 
 # A shared library, so that no linker can drop a layer's registration.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/(python/[^/]*|backend/cpu/kernels.cpp)$")
+list(FILTER sources EXCLUDE REGEX "/src/(python/[^/]*|backend/cpu/(real_)?kernels.cpp)$")
 add_library(qcaffe SHARED ${sources})
 target_link_libraries(qcaffe PUBLIC settings PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(qcaffe PRIVATE
@@ -33,9 +33,10 @@ target_precompile_headers(qcaffe PRIVATE
   <variant> <vector>)
 
 function(add_cpu_kernels name)
-  add_library(kernels_${name} OBJECT src/backend/cpu/kernels.cpp)
+  add_library(kernels_${name} OBJECT src/backend/cpu/kernels.cpp src/backend/cpu/real_kernels.cpp)
   target_link_libraries(kernels_${name} PRIVATE settings)
-  target_compile_definitions(kernels_${name} PRIVATE CAFFE_KERNELS=k${name}Kernels)
+  target_compile_definitions(kernels_${name} PRIVATE
+    CAFFE_KERNELS=k${name}Kernels CAFFE_REAL_KERNELS=k${name}RealKernels)
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
   target_link_libraries(qcaffe PRIVATE kernels_${name})
 endfunction()

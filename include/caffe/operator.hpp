@@ -67,6 +67,8 @@ struct OperatorTraits {
   bool adds_bottoms = false;
   // Multiplies each channel by the first parameter, and adds the second if there is one.
   bool scales_channels = false;
+  // Multiplies each channel's negative values by the parameter.
+  bool leaks_channels = false;
 };
 
 // A node of the plan: records the steps of its forward and backward pass, for any device.

@@ -11,7 +11,7 @@ std::vector<std::string> optimise(Graph& graph, const Backend& backend) {
   CAFFE_RUN_PASS(skip_flatten);
   CAFFE_RUN_PASS(commute_average_pooling);
   CAFFE_RUN_PASS(fuse_scales);
-  CAFFE_RUN_PASS(fold_normalisation);
+  CAFFE_RUN_PASS(fold_for_inference);
   CAFFE_RUN_PASS(fuse_sums);
   CAFFE_RUN_PASS(fuse_gradient_sums);
   CAFFE_RUN_PASS(fuse_rectifiers);

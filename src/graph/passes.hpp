@@ -26,7 +26,7 @@ bool commute_average_pooling(Graph& graph);
 bool fuse_scales(Graph& graph);
 
 // Where nothing runs backward, stored statistics are applied by the convolution before them.
-bool fold_normalisation(Graph& graph);
+bool fold_for_inference(Graph& graph);
 
 // The kernel that produces the later of two summands adds the other.
 bool fuse_sums(Graph& graph);

@@ -36,19 +36,32 @@ bool fuse_scales(Graph& graph) {
   return graph.drop_idle_nodes();
 }
 
-bool fold_normalisation(Graph& graph) {
+bool fold_for_inference(Graph& graph) {
+  bool changed = false;
   const std::vector<Node*> consumers = graph.consumers();
   for (Node& node : graph.nodes) {
-    const Convolve* const convolution = plain_convolution(&node);
-    if (!convolution || !graph.values[node.top[0]].hidden()) continue;
-    Node* const next = consumers[node.top[0]];
-    const Normalise* const normalise = next ? next->as<Normalise>() : nullptr;
-    if (!normalise || !normalise->settings.uses_stored || node.runs_backward || next->runs_backward)
-      continue;
-    node.op = normalise->after(*convolution, int(node.params.size()));
-    merge(node, *next);
+    if (!plain_convolution(&node) || node.runs_backward) continue;
+    const auto next = [&]() -> Node* {
+      Node* const reader = graph.values[node.top[0]].hidden() ? consumers[node.top[0]] : nullptr;
+      return reader && !reader->runs_backward ? reader : nullptr;
+    };
+    Convolve convolution = *node.as<Convolve>();
+    convolution.only_infers = true;
+    const int params = int(node.params.size());
+    OperatorPtr normalising = next() ? next()->op : nullptr;
+    const auto* normalise = dynamic_cast<const Normalise*>(normalising.get());
+    if (normalise && !normalise->settings.uses_stored) normalise = nullptr;
+    if (normalise) merge(node, *next());
+    if (next() && next()->op->operator_traits().leaks_channels &&
+        !convolution.shape.filter.quaternion) {
+      convolution.has_slopes = true;
+      merge(node, *next());
+    }
+    node.op = normalise ? normalise->after(convolution, params) : std::make_shared<Convolve>(convolution);
+    changed |= normalise || convolution.has_slopes;
   }
-  return graph.drop_idle_nodes();
+  graph.drop_idle_nodes();
+  return changed;
 }
 
 bool fuse_sums(Graph& graph) {

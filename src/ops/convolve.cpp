@@ -187,14 +187,15 @@ OperatorTraits Convolve::operator_traits() const {
 }
 
 void Convolve::forward(Recorder& recorder, const Ports& ports) const {
-  forward(recorder, ports, {ports.param.size() > 1 ? ports.param[1].data : nullptr});
+  forward(recorder, ports, {ports.param.size() > 1u + has_slopes ? ports.param[1].data : nullptr});
 }
 
 void Convolve::forward(Recorder& recorder, const Ports& ports, ChannelAffine affine) const {
   if (shape.items == 0) return;
+  if (has_slopes) affine.slopes = ports.param.back().data;
   for (size_t i = 0; i < ports.bottom.size(); ++i) {
     correlate(recorder, {shape, ports.bottom[i].read_data(input()), ports.param[0].data, affine,
-                         ports.top[i].write_data(output())});
+                         ports.top[i].write_data(output()), only_infers});
   }
 }
 

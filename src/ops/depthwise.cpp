@@ -7,10 +7,11 @@ namespace caffe {
 struct TapsFirst {
   CAFFE_KERNEL;
   Index channels, taps;
+  bool flips;
   const float* from;
   float* to;
   CAFFE_INLINE void operator()(Index, Index tap, Index c) const {
-    to[tap * channels + c] = from[c * taps + tap];
+    to[tap * channels + c] = from[c * taps + (flips ? taps - 1 - tap : tap)];
   }
 };
 
@@ -85,15 +86,35 @@ struct DepthwiseProducts {
 
 #include <algorithm>
 
+#include "backend/cpu/real_products.hpp"
 #include "ops/depthwise.hpp"
 
 namespace caffe {
 
-void correlate_depthwise(Recorder& recorder, const Correlation& product) {
-  const Window& window = product.shape.window;
+namespace {
+
+// At stride 1, a transposed window is a plain one with its taps in reverse.
+bool turn_forward(Window& window) {
+  const auto turns = [](const Axis& x) { return x.stride == 1 && x.pad <= (x.kernel - 1) * x.dilation; };
+  if (!window.transposed || !std::ranges::all_of(window.axes.items, turns)) return false;
+  for (Axis& axis : window.axes.items) {
+    std::swap(axis.input, axis.output);
+    axis.pad = (axis.kernel - 1) * axis.dilation - axis.pad;
+  }
+  window.transposed = false;
+  return true;
+}
+
+}  // namespace
+
+void correlate_depthwise(Recorder& recorder, Correlation product) {
+  Window& window = product.shape.window;
+  const bool on_cpu = !recorder.backend()->is_gpu(), flips = on_cpu && turn_forward(window);
   const Index channels = product.shape.groups, taps = window.taps();
   float* const weights = recorder.scratch(taps * channels);
-  recorder.map(Extent{1, taps, channels}, TapsFirst{channels, taps, product.weights, weights});
+  recorder.map(Extent{1, taps, channels}, TapsFirst{channels, taps, flips, product.weights, weights});
+  product.weights = weights;
+  if (on_cpu && cpu::record_depthwise(recorder, product)) return;
   const WindowTables tables = tabulate(window, 1, 0, product.source.pixel_stride);
   std::vector<DepthwiseTile> tiles;
   for (const PixelClass& c : tables.classes) {

@@ -9,7 +9,7 @@ inline bool is_depthwise(const Convolution& shape) {
   return shape.groups > 1 && shape.inputs == 1 && shape.outputs == 1;
 }
 
-void correlate_depthwise(Recorder& recorder, const Correlation& product);
+void correlate_depthwise(Recorder& recorder, Correlation product);
 void depthwise_weight_gradient(Recorder& recorder, const WeightGradient& product, float* gradient);
 
 }  // namespace caffe

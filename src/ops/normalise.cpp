@@ -113,8 +113,10 @@ class NormalisedConvolution final : public Operator {
 
   void forward(Recorder& recorder, const Ports& ports) const override {
     const Index channels = normalise_.settings.channels;
+    Ports own = ports;
+    if (convolution_.has_slopes) own.param.pop_back();
     const BatchStatistics statistics = statistics_of(
-        normalise_, ports, params_, recorder.scratch(normalise_.settings.table_floats()));
+        normalise_, own, params_, recorder.scratch(normalise_.settings.table_floats()));
     statistics.recall(recorder);
     float* const bias = recorder.scratch(channels);
     recorder.map(channels, NormaliseBias{statistics.table(),

@@ -91,7 +91,7 @@ def test_the_cpu_gets_its_kernels(kind, shape, kernel, expected):
 @pytest.mark.parametrize("card", [None, "H100"])
 @pytest.mark.parametrize(("model", "phase", "expected"), [
     ("mnist/FQReLU-QIP-1", caffe.TEST, "skip_zero_components commute_average_pooling fuse_rectifiers choose_layouts"),
-    ("imagenet/resnet-26", caffe.TEST, "separate_versions fuse_scales fold_normalisation fuse_sums fuse_rectifiers choose_layouts"),
+    ("imagenet/resnet-26", caffe.TEST, "separate_versions fuse_scales fold_for_inference fuse_sums fuse_rectifiers choose_layouts"),
     ("imagenet/resnet-26", caffe.TRAIN, "fuse_scales fuse_sums fuse_gradient_sums fuse_rectifiers"),
 ])  # fmt: skip
 def test_a_model_gets_its_passes(card, model, phase, expected):

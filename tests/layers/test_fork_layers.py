@@ -282,7 +282,7 @@ def test_stored_batch_norms_fold_into_the_convolution(name, device, rng):
     old = fill_batch_norm(net, roles, rng)
     y = 3 * (old["a"] * (2 * x - old["m"]) / np.sqrt(old["v"] + eps) + old["b"])
     assert_close(net.forward(x=x)["y"], y)
-    assert "fold_normalisation" in net.runner.core.explain().passes
+    assert "fold_for_inference" in net.runner.core.explain().passes
 
 
 def test_nvcaffe_has_a_least_eps(device):

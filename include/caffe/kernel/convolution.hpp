@@ -98,24 +98,32 @@ struct Convolution {
   }
 };
 
-// What is done to a channel's sum. Either may be null, and a scale comes with a bias.
+// What is done to a channel's sum. Any may be null, and a scale comes with a bias. Only real
+// weights come with slopes.
 struct ChannelAffine {
-  const float *bias = nullptr, *scale = nullptr;
+  const float *bias = nullptr, *scale = nullptr, *slopes = nullptr;
+
+  template <int L>
+  static CAFFE_INLINE Pack<L> of(const float* values, Index group, Index channels, Index c) {
+    return Input{values + group * channels, channels, 0, 1, 0}.load<L>(0, 0, c);
+  }
 
   // The scale, then the bias.
   template <int L>
   CAFFE_INLINE Array<Pack<L>, 2> at(Index group, Index channels, Index c) const {
-    const auto of = [&](const float* values, float otherwise) {
-      return values ? Input{values + group * channels, channels, 0, 1, 0}.load<L>(0, 0, c)
-                    : Pack<L>::all(otherwise);
-    };
-    return {of(scale, 1), of(bias, -0.f)};
+    return {scale ? of<L>(scale, group, channels, c) : Pack<L>::all(1),
+            bias ? of<L>(bias, group, channels, c) : Pack<L>::all(-0.f)};
+  }
+
+  template <int L>
+  CAFFE_INLINE Pack<L> leak(Pack<L> x, Index group, Index channels, Index c) const {
+    return slopes ? leaked(x, of<L>(slopes, group, channels, c)) : x;
   }
 
   template <int L>
   CAFFE_INLINE Pack<L> apply(Pack<L> sum, Index group, Index channels, Index c) const {
     const Array<Pack<L>, 2> terms = at<L>(group, channels, c);
-    return scale ? sum * terms[0] + terms[1] : bias ? sum + terms[1] : sum;
+    return leak(scale ? sum * terms[0] + terms[1] : bias ? sum + terms[1] : sum, group, channels, c);
   }
 };
 
@@ -126,6 +134,7 @@ struct Correlation {
   const float* weights;
   ChannelAffine affine;
   Epilogue target;
+  bool only_infers = false;  // no gradient depends on it, and the weights rarely change
 
   template <int L>
   CAFFE_INLINE void finish(Index group, Index item, Index pixel, Index channel, Pack<L> sum) const {

@@ -26,6 +26,10 @@ class Convolve : public Operator {
 
   Convolution shape;
   bool channels_on_axis_1;
+
+  // Graph passes set these where nothing runs backward.
+  bool only_infers = false;
+  bool has_slopes = false;  // of a PReLU after it, as its last parameter
 };
 
 // A real matrix of weights, shaped (outputs, inputs), applied to each of some rows.

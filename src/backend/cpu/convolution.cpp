@@ -4,35 +4,14 @@
 #include <algorithm>
 #include <utility>
 
-#include "backend/cpu/kernels.hpp"
+#include "backend/cpu/planning.hpp"
+#include "backend/cpu/real_products.hpp"
 
 namespace caffe::cpu {
 namespace {
 
-// What a chunk's operands may take up and still stay in the second-level cache.
-constexpr Index kChunkFloats = 32 << 10, kLargestChunkFloats = 128 << 10;
-
-const Kernels& kernels() {
-#ifdef __x86_64__
-  if (instruction_set() == InstructionSet::kAvx512) return kAvx512Kernels;
-  if (instruction_set() == InstructionSet::kAvx2) return kAvx2Kernels;
-#endif
-  return kBaselineKernels;
-}
-
 Algebra algebra_for(const Convolution& shape) {
   return shape.has_whole_quaternions() ? Algebra::kQuaternion : Algebra::kReal;
-}
-
-Index floats_in(Algebra algebra, Index channels) {
-  return elements(algebra, channels) * element_floats(algebra);
-}
-
-// Panels of nearly equal width, none wider than the registers allow.
-Panels panels_for(Algebra algebra, Index rows, Index channels) {
-  const Index lanes = kernels().lanes, vectors = ceil_div(floats_in(algebra, channels), lanes);
-  return {rows, vectors * lanes,
-          ceil_div(vectors, ceil_div(vectors, kernels().most_vectors)) * lanes};
 }
 
 // A pointwise product between channels-last tensors becomes one with an item for each pixel, so
@@ -79,89 +58,29 @@ Winograd winograd_for(const Convolution& shape, Algebra algebra) {
                                                                              : Winograd{};
 }
 
-// Cuts an item's targets into runs of whole rows, and regroups the tables' classes by run. A
-// volume must be left whole.
-std::vector<Band> cut_into_bands(const Window& window, Index count, WindowTables& tables) {
-  const Index width = window.target_size(2), rows = window.targets() / width;
-  const Index source_rows = window.sources() / window.source_size(2);
-  const std::vector<PixelClass> whole = std::exchange(tables.classes, {});
-  std::vector<Band> bands;
-  for (Index i = 0; i < count; ++i) {
-    const Index begin = rows * i / count, end = rows * (i + 1) / count;
-    const Index first_class = std::ssize(tables.classes);
-    for (const PixelClass& c : whole) {
-      const auto first = tables.targets.begin() + c.first_target;
-      const auto at = [&](Index row) {
-        return std::ranges::lower_bound(first, first + c.targets, row * width, {}, &Target::pixel) -
-               tables.targets.begin();
-      };
-      if (at(end) > at(begin))
-        tables.classes.push_back({at(begin), at(end) - at(begin), c.first_term, c.terms});
-    }
-    const auto source = [&](Index row, Index tap) {
-      return window.origin({0, row, 0}).at[1] + window.shift({0, tap, 0}).at[1];
-    };
-    const Index last_tap = window.axes[1].kernel - 1;
-    const Index least =
-        i == 0 ? 0
-               : std::clamp(min(source(begin, 0), source(begin, last_tap)), Index(0), source_rows);
-    const Index most = i == count - 1
-                           ? source_rows
-                           : std::clamp(max(source(end - 1, 0), source(end - 1, last_tap)) + 1,
-                                        least, source_rows);
-    bands.push_back({first_class, std::ssize(tables.classes) - first_class, (end - begin) * width,
-                     least, most - least});
-  }
-  return bands;
-}
-
 std::string variant_of(Algebra algebra, const Winograd& winograd, Index bands = 1) {
   return std::string(name_of(algebra)) + (winograd.used() ? ", Winograd" : ", direct") +
          (bands > 1 ? ", in bands" : "");
 }
 
-// Roughly the cycles of one of a convolution's three products.
-Index work_of(const Convolution& shape, Algebra algebra) {
-  const auto& axes = shape.window.axes;
-  return shape.items * shape.groups * axes[0].output * axes[1].output * axes[2].output *
-         shape.window.taps() * elements(algebra, shape.inputs) *
-         ceil_div(floats_in(algebra, shape.outputs), kernels().lanes) / 2;
-}
-
 }  // namespace
-
-float* thread_scratch(Index floats) {
-  thread_local std::shared_ptr<void> memory;
-  thread_local Index capacity = 0;
-  if (floats > capacity) memory = allocate_host(4 * floats), capacity = floats;
-  return static_cast<float*>(memory.get());
-}
 
 void record_correlation(Recorder& recorder, const Correlation& given, int threads) {
   const Correlation product = by_pixel_if_pointwise(given);
   const Convolution& shape = product.shape;
   const Algebra algebra = algebra_for(shape);
   const Winograd winograd = winograd_for(shape, algebra);
+  if (algebra == Algebra::kReal && (record_squares(recorder, product, threads) ||
+                                    (!winograd.used() && record_direct(recorder, product, threads))))
+    return;
   const Window window = winograd.applied_to(shape.window);
   const Index channels = elements(algebra, shape.source_channels());
   const Panels panels =
       panels_for(algebra, winograd.points() * window.taps() * channels, shape.target_channels());
 
-  const float* const weights = recorder.once(packing_key(product) + char('0' + winograd.taps), [&] {
-    float* const packed = recorder.scratch(shape.groups * panels.size());
-    recorder.add(PackWeightsJob{shape.of_any_size(),
-                                algebra,
-                                {winograd.taps},
-                                window.taps(),
-                                panels,
-                                product.weights,
-                                packed},
-                 {kernels().pack_weights,
-                  shape.groups * panels.count() * ceil_div(channels, PackWeightsJob::kBlock),
-                  shape.groups * panels.size()},
-                 {});
-    return packed;
-  });
+  const float* const weights = pack_weights(
+      recorder, product,
+      {.algebra = algebra, .winograd = {winograd.taps}, .point_slots = window.taps(), .panels = panels});
 
   // Plain reals are read where they lie, and everything else from a channels-last copy.
   const Index pixel_floats = packed_floats(algebra, winograd, shape.source_channels());

@@ -96,11 +96,13 @@ __attribute__((noinline, flatten)) void store_block(const CorrelationJob& job, c
     const Index last = min(first + kTileRows, block.count);
     each_pack<kLanes>(channels.count, [&]<int L>(Index channel) {
       const Index c = channels.first + channel;
-      const auto [scale, bias] = job.product.affine.at<L>(group, output.tensor.channels, c).items;
+      const ChannelAffine& affine = job.product.affine;
+      const auto [scale, bias] = affine.at<L>(group, output.tensor.channels, c).items;
       for (Index r = first; r < last; ++r) {
         const Index offset = block.offsets[r] + channel, count = block.widths[r];
         const auto store = [&](Index k, Pack<L> total) {
           total = total * scale + bias;
+          if constexpr (Element == 1) total = affine.leak(total, group, output.tensor.channels, c);
           if (UsesWinograd && k >= count) return;
           Flat ? to.store(0, 0, offset + k * to.tensor.pixel_stride, total)
                : to.store(block.items[r], block.pixels[r] + k, c, total);

@@ -44,13 +44,14 @@ struct Panels {
 // A unit is a group, a panel and a block of source channels.
 struct PackWeightsJob {
   static constexpr Index kBlock = 16;
-  Convolution shape;
+  Convolution shape = {};
   Algebra algebra;
-  Winograd winograd;
-  Index point_slots;  // the taps of each point's product
+  Winograd winograd = {};
+  Index point_slots;      // the taps of each point's product
+  Index square_side = 0;  // if both axes are transformed
   Panels panels;
-  const float* weights;
-  float* packed;
+  const float* weights = nullptr;
+  float* packed = nullptr;
 };
 
 // Some rows of an item's targets, and the rows of sources that they read.

@@ -1,6 +1,7 @@
 // Puts weights, inputs and gradients in the form that the micro-kernel reads.
 #pragma once
 
+#include "backend/cpu/squares.hpp"
 #include "backend/cpu/tile.hpp"
 
 namespace caffe::cpu {
@@ -100,6 +101,20 @@ CAFFE_INLINE void pack_any_rows(const PackWeightsJob& job, Index group, Range so
   }
 }
 
+// In place. A point's plane, like a tap's, is at column * (Side + 2) + row.
+template <int Side>
+CAFFE_INLINE void transform_squares(float* first, Index floats, Index plane) {
+  for (float* at = first; at != first + floats; at += kLanes) {
+    const auto place = [&](int row, int column) { return at + (column * (Side + 2) + row) * plane; };
+    along_both_axes<3, Side + 2, kLanes>(
+        [&](int row, int column) { return Vector::load(place(row, column)); },
+        [](const auto& taps) { return taps_at_points<Side, kLanes>(taps); },
+        [&](int row, const Points<Side, kLanes>& values) {
+          for (int column = 0; column < Side + 2; ++column) values[column].store(place(row, column));
+        });
+  }
+}
+
 template <int Element>
 CAFFE_INLINE void run(const PackWeightsJob& job, Index unit) {
   const Index channels = elements(job.algebra, job.shape.source_channels());
@@ -115,6 +130,10 @@ CAFFE_INLINE void run(const PackWeightsJob& job, Index unit) {
       ? pack_real_rows(job, group, sources, targets, first, width)
       : pack_any_rows<Element>(job, group, sources, targets, first, width);
   if (!job.winograd.used()) return;
+  if (job.square_side) {
+    const auto transform = job.square_side == 2 ? transform_squares<2> : transform_squares<4>;
+    return transform(first + begin * width, sources.count * width, channels * width);
+  }
   const Index plane = job.point_slots * channels * width;
   for (Index slot = 0; slot < job.point_slots; ++slot) {
     float* const rows = first + (slot * channels + begin) * width;

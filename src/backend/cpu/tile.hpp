@@ -33,6 +33,21 @@ CAFFE_INLINE Vector repeated(const float* element, [[maybe_unused]] int vector) 
 #endif
 }
 
+// One term of a tile's sums.
+template <int Element, int Rows, int Vectors>
+CAFFE_INLINE void accumulate(Vector (&sums)[Rows][Vectors], const float* const (&rows)[Rows],
+                             Index offset, const float* weights) {
+  Vector columns[Vectors];
+  CAFFE_UNROLL
+  for (int v = 0; v < Vectors; ++v) columns[v] = Vector::load(weights + v * kLanes);
+  CAFFE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    CAFFE_UNROLL
+    for (int v = 0; v < Vectors; ++v)
+      sums[r][v] = sums[r][v] + repeated<Element>(rows[r] + offset, v) * columns[v];
+  }
+}
+
 struct Tile {
   const float* sources;
   const Index* rows;  // kTileRows offsets into the sources
@@ -59,18 +74,7 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
   const float* ahead = tile.ahead;
   for (const Term* term = tile.first; term != tile.last; ++term, ahead += 16) {
     __builtin_prefetch(ahead, 0, 2);
-    Vector columns[Vectors];
-    CAFFE_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      columns[v] = Vector::load(tile.panel + term->row * kWidth + v * kLanes);
-    }
-    CAFFE_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      CAFFE_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        sums[r][v] = sums[r][v] + repeated<Element>(rows[r] + term->offset, v) * columns[v];
-      }
-    }
+    accumulate<Element>(sums, rows, term->offset, tile.panel + term->row * kWidth);
   }
   float* const to = tile.sums;
   CAFFE_UNROLL

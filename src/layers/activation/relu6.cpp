@@ -1,23 +1,27 @@
-#include "caffe/neuron.hpp"
+#include "caffe/layer.hpp"
+#include "caffe/ops/rectify.hpp"
 
 namespace caffe {
 
-struct ReLU6 {
-  CAFFE_KERNEL;
-  float negative_slope;
+class ReLU6Layer : public Layer {
+ public:
+  TypeTraits type_traits() const override { return kElementwise; }
+  LayerTraits traits() const override { return {.in_place = true}; }
 
-  CAFFE_INLINE float value(float x) const {
-    return min(max(x, 0.f) + negative_slope * min(x, 0.f), 6.f);
+  void setup(const Blobs&, const Blobs&) override {
+    require(slope() >= 0, "negative_slope must be at least 0, not ", slope());
   }
-  CAFFE_INLINE float slope(float x) const { return value(x) >= 6 ? 0 : x > 0 ? 1 : negative_slope; }
 
-#ifndef CAFFE_DEVICE_CODE
-  static ReLU6 from(const Params& layer) {
-    return {layer.message("relu6_param").real("negative_slope")};
+  void reshape(const Blobs& bottom, const Blobs& top) override { top[0]->reshape_like(*bottom[0]); }
+
+  OperatorPtr lower() const override {
+    return std::make_shared<Rectify>(Rectifier{Rectifier::kEachComponent, slope(), 6});
   }
-#endif
+
+ private:
+  float slope() const { return params().message("relu6_param").real("negative_slope"); }
 };
 
-REGISTER_NEURON_LAYER(ReLU6);
+REGISTER_LAYER_CLASS(ReLU6);
 
 }  // namespace caffe
