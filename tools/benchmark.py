@@ -23,6 +23,7 @@ SUITES = (
     "resnets",
     "stock",
     "latency",
+    "runtimes",
     "layers",
     "sources",
     "startup",
@@ -44,6 +45,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, help="of random nets")
     parser.add_argument(
         "--bvlc", metavar="BIN", help="the folder of BVLC Caffe's programs, for stock and habits"
+    )
+    parser.add_argument(
+        "--peers", metavar="PYTHON", help="with OpenCV 4 and OpenVINO, for runtimes"
     )
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     parser.add_argument("--stages", action="store_true", help="also time each stage of the plan")

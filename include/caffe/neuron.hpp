@@ -67,7 +67,7 @@ class NeuronLayer : public Layer {
   LayerTraits traits() const override {
     return {.in_place = true, .differentiable_bottoms = kHasSlope};
   }
-  OperatorTraits operator_traits() const override { return {.same_layout = true}; }
+  OperatorTraits operator_traits() const override { return {.same_layout = true, .by_item = true}; }
 
   void setup(const Blobs&, const Blobs&) override {
     if constexpr (requires { F::from(params()); }) function_ = F::from(params());

@@ -14,8 +14,9 @@ struct Port {
 
   // The plan changes these only for operators whose traits allow it.
   bool data_channels_last = false, diff_channels_last = false;
-  Rectifier rectifier = {};        // to apply when writing the data
-  Rectifier gate = {};             // to pass the gradient through when writing the diff
+  Index data_stride = 0;     // between pixels, if the data is part of a blob with more channels
+  Rectifier rectifier = {};  // to apply when writing the data
+  Rectifier gate = {};       // to pass the gradient through when writing the diff
   unsigned char* signs = nullptr;  // if set, the rectifier writes these and the gate reads them
   struct Addend {
     const float* values = nullptr;
@@ -69,6 +70,10 @@ struct OperatorTraits {
   bool scales_channels = false;
   // Multiplies each channel's negative values by the parameter.
   bool leaks_channels = false;
+  // The top has the channels of each bottom in turn.
+  bool joins_channels = false;
+  // Each item's forward pass is its own, and the ports' shapes say how many there are.
+  bool by_item = false;
 };
 
 // A node of the plan: records the steps of its forward and backward pass, for any device.

@@ -3,8 +3,9 @@
 namespace caffe {
 namespace {
 
-Tensor<float> view(float* values, Port::Geometry geometry, bool channels_last) {
+Tensor<float> view(float* values, Port::Geometry geometry, bool channels_last, Index stride = 0) {
   const auto [channels, pixels] = geometry;
+  if (stride) return {values, channels, stride * pixels, 1, stride};
   if (channels_last || pixels == 1 || channels == 1)
     return {values, channels, channels * pixels, 1, channels};
   return {values, channels, channels * pixels, pixels, 1};
@@ -27,7 +28,7 @@ Sites Port::sites() const {
 }
 
 Input Port::read_data(Geometry geometry) const {
-  return view(data, geometry, data_channels_last).readonly();
+  return view(data, geometry, data_channels_last, data_stride).readonly();
 }
 
 Input Port::read_diff(Geometry geometry) const {
@@ -35,7 +36,7 @@ Input Port::read_diff(Geometry geometry) const {
 }
 
 Epilogue Port::write_data(Geometry geometry) const {
-  return {view(data, geometry, data_channels_last),
+  return {view(data, geometry, data_channels_last, data_stride),
           rectifier,
           view(signs, geometry),
           {},

@@ -154,7 +154,8 @@ bool fuse_rectifiers(Graph& graph) {
       node.runs_backward = false;
       changed = true;
       // Pooling's gradient has no other use for the activations, which can then be let go.
-      if (!node.runs_forward && consumer->as<Pool>() && after.data->hidden() && op->rectifier.ceiling == 0) {
+      if (!node.runs_forward && consumer->as<Pool>() && after.data->hidden() &&
+          op->rectifier.ceiling == 0) {
         const Index quads = after.shape[0] * after.shape.count(2) * ceil_div(after.shape[1], 4);
         before.signs = after.signs = hidden_slot(quads);
       }

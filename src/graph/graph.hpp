@@ -42,10 +42,29 @@ struct Node {
 
   bool absorbs() const { return op->operator_traits().absorbs_rectifiers && top.size() == 1; }
 
+  // Those whose data its forward pass reads or writes.
+  template <class Visit>
+  void each_value(Visit visit) const {
+    for (const int value : bottom) visit(value);
+    for (const int value : top) visit(value);
+    if (addend >= 0) visit(addend);
+  }
+
   template <class Op>
   const Op* as() const {
     return dynamic_cast<const Op*>(op.get());
   }
+};
+
+// Some channels of a channels-last slot.
+struct Part {
+  SlotPtr whole;
+  Index first_channel, whole_channels;
+};
+
+// Consecutive nodes that all run on one group of items, and then on the next.
+struct Grouping {
+  Index first_node, end_node, groups;
 };
 
 // Nodes are in running order, and splits give each value at most one consumer.
@@ -53,6 +72,8 @@ struct Graph {
   std::vector<Value> values;
   std::vector<Node> nodes;
   SlotSet channels_last;
+  std::unordered_map<const Slot*, Part> parts;  // the slots that lie in others
+  std::vector<Grouping> groupings;
   bool any_size = false;        // see Recorder
   bool is_interrupted = false;  // the user may write blobs between its forward and backward pass
 
@@ -77,9 +98,14 @@ struct Graph {
   void record_backward(Recorder& recorder) const;
 
  private:
-  void forward(Recorder& recorder, const Node& node) const;
+  struct ItemGroup;
+
+  Part place_of(const SlotPtr& slot) const;
+  void forward(Recorder& recorder, const Node& node, ItemGroup* group = nullptr) const;
+  void forward(Recorder& recorder, const Grouping& grouping) const;
   bool is_empty(const Node& node) const;
-  Ports ports(Recorder& recorder, const Node& node, bool backward) const;
+  Ports ports(Recorder& recorder, const Node& node, bool backward,
+              ItemGroup* group = nullptr) const;
 };
 
 }  // namespace caffe

@@ -17,6 +17,9 @@ std::vector<std::string> optimise(Graph& graph, const Backend& backend) {
   CAFFE_RUN_PASS(fuse_rectifiers);
   CAFFE_RUN_PASS(share_copies);
   CAFFE_RUN_PASS(choose_layouts);
+  CAFFE_RUN_PASS(forget_winners, backend);
+  CAFFE_RUN_PASS(join_in_place, backend);
+  CAFFE_RUN_PASS(group_items, backend);
 #undef CAFFE_RUN_PASS
   return applied;
 }

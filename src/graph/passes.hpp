@@ -25,7 +25,7 @@ bool commute_average_pooling(Graph& graph);
 // A Scale after a BatchNorm becomes part of it.
 bool fuse_scales(Graph& graph);
 
-// Where nothing runs backward, stored statistics are applied by the convolution before them.
+// Where nothing runs backward, a convolution applies the stored statistics and the PReLU after it.
 bool fold_for_inference(Graph& graph);
 
 // The kernel that produces the later of two summands adds the other.
@@ -43,6 +43,17 @@ bool share_copies(Graph& graph);
 
 // A slot becomes channels-last if every operator that touches it can take that.
 bool choose_layouts(Graph& graph);
+
+// The rest are for the CPU, where nothing runs backward.
+
+// Max pooling does not note where its maxima were.
+bool forget_winners(Graph& graph, const Backend& backend);
+
+// What a Concat would copy is written into its top to begin with.
+bool join_in_place(Graph& graph, const Backend& backend);
+
+// A batch that is too large for the caches passes through a run of layers a few items at a time.
+bool group_items(Graph& graph, const Backend& backend);
 
 // Runs them all, and returns the names of those that changed the graph.
 std::vector<std::string> optimise(Graph& graph, const Backend& backend);

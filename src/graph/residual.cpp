@@ -57,7 +57,8 @@ bool fold_for_inference(Graph& graph) {
       convolution.has_slopes = true;
       merge(node, *next());
     }
-    node.op = normalise ? normalise->after(convolution, params) : std::make_shared<Convolve>(convolution);
+    node.op =
+        normalise ? normalise->after(convolution, params) : std::make_shared<Convolve>(convolution);
     changed |= normalise || convolution.has_slopes;
   }
   graph.drop_idle_nodes();

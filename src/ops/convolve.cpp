@@ -183,7 +183,8 @@ OperatorTraits Convolve::operator_traits() const {
   const bool quads_are_quaternions =
       shape.groups == 1 || is_depthwise(shape) || (shape.inputs % 4 == 0 && shape.outputs % 4 == 0);
   return {.any_layout = channels_on_axis_1,
-          .absorbs_rectifiers = channels_on_axis_1 && quads_are_quaternions};
+          .absorbs_rectifiers = channels_on_axis_1 && quads_are_quaternions,
+          .by_item = only_infers};
 }
 
 void Convolve::forward(Recorder& recorder, const Ports& ports) const {
@@ -192,9 +193,11 @@ void Convolve::forward(Recorder& recorder, const Ports& ports) const {
 
 void Convolve::forward(Recorder& recorder, const Ports& ports, ChannelAffine affine) const {
   if (shape.items == 0) return;
+  Convolution own = shape;
+  if (only_infers) own.items = ports.top[0].shape[0];
   if (has_slopes) affine.slopes = ports.param.back().data;
   for (size_t i = 0; i < ports.bottom.size(); ++i) {
-    correlate(recorder, {shape, ports.bottom[i].read_data(input()), ports.param[0].data, affine,
+    correlate(recorder, {own, ports.bottom[i].read_data(input()), ports.param[0].data, affine,
                          ports.top[i].write_data(output()), only_infers});
   }
 }

@@ -95,7 +95,9 @@ namespace {
 
 // At stride 1, a transposed window is a plain one with its taps in reverse.
 bool turn_forward(Window& window) {
-  const auto turns = [](const Axis& x) { return x.stride == 1 && x.pad <= (x.kernel - 1) * x.dilation; };
+  const auto turns = [](const Axis& x) {
+    return x.stride == 1 && x.pad <= (x.kernel - 1) * x.dilation;
+  };
   if (!window.transposed || !std::ranges::all_of(window.axes.items, turns)) return false;
   for (Axis& axis : window.axes.items) {
     std::swap(axis.input, axis.output);
@@ -112,7 +114,8 @@ void correlate_depthwise(Recorder& recorder, Correlation product) {
   const bool on_cpu = !recorder.backend()->is_gpu(), flips = on_cpu && turn_forward(window);
   const Index channels = product.shape.groups, taps = window.taps();
   float* const weights = recorder.scratch(taps * channels);
-  recorder.map(Extent{1, taps, channels}, TapsFirst{channels, taps, flips, product.weights, weights});
+  recorder.map(Extent{1, taps, channels},
+               TapsFirst{channels, taps, flips, product.weights, weights});
   product.weights = weights;
   if (on_cpu && cpu::record_depthwise(recorder, product)) return;
   const WindowTables tables = tabulate(window, 1, 0, product.source.pixel_stride);

@@ -160,7 +160,10 @@ void BatchStatistics::backward(Recorder& recorder, Index items, Index pixels, In
 }
 
 OperatorTraits Normalise::operator_traits() const {
-  return {.any_layout = true, .absorbs_rectifiers = true, .workspace = settings.table_floats()};
+  return {.any_layout = true,
+          .absorbs_rectifiers = true,
+          .workspace = settings.table_floats(),
+          .by_item = settings.uses_stored};
 }
 
 void Normalise::forward(Recorder& recorder, const Ports& ports) const {

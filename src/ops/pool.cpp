@@ -230,6 +230,7 @@ void record_average(Recorder& recorder, Sites sites, AveragePool pool) {
   Axis& columns = pool.window.columns;
   Tensor<float>& to = pool.to.tensor;
   if (!recorder.backend()->is_gpu() && columns.stride == 1 && columns.pad == 0 &&
+      pool.from.pixel_stride == sites.channels && to.pixel_stride == sites.channels &&
       pool.from.channel_stride == 1 && to.channel_stride == 1 &&
       pool.to.rectifier.kind == Rectifier::kNone && !pool.to.addend.data) {
     sites.channels *= std::exchange(sites.width, 1);

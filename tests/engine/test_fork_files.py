@@ -220,3 +220,18 @@ def test_coordinates_pass_through_the_forks_layers():
     assert (scale, offset) == (1, -1)
     with pytest.raises(UndefinedMapException):
         coord_map(L.Interp(x, height=4, width=4).fn)
+
+
+@pytest.mark.parametrize("form", ["packed", "in two runs", "one by one"])
+def test_a_blobs_data_may_be_written_in_any_way_that_protobuf_allows(form):
+    numbers = [np.float32(n).tobytes() for n in (1, 2, 3)]
+    data = {
+        "packed": wire.numbered(5, numbers),
+        "in two runs": wire.numbered(5, numbers[:1]) + wire.numbered(5, numbers[1:]),
+        "one by one": [b"\x2d" + number for number in numbers],
+    }[form]
+    shape = caffe_pb2.BlobProto(shape={"dim": [3]}).SerializeToString()
+    layer = [*wire.numbered(7, [*data, shape]), *wire.numbered(1, [b"p"])]
+    Path("w").write_bytes(b"".join(wire.numbered(100, layer)))
+    net = caffe.Net(caffe.to_proto(L.Parameter(name="p", shape={"dim": [3]})), weights="w")
+    assert net.params["p"][0].data.tolist() == [1, 2, 3]

@@ -123,7 +123,10 @@ struct ChannelAffine {
   template <int L>
   CAFFE_INLINE Pack<L> apply(Pack<L> sum, Index group, Index channels, Index c) const {
     const Array<Pack<L>, 2> terms = at<L>(group, channels, c);
-    return leak(scale ? sum * terms[0] + terms[1] : bias ? sum + terms[1] : sum, group, channels, c);
+    return leak(scale  ? sum * terms[0] + terms[1]
+                : bias ? sum + terms[1]
+                       : sum,
+                group, channels, c);
   }
 };
 

@@ -10,7 +10,7 @@ class EmbedChannels : public Operator {
   EmbedChannels(int first, int step, bool luminance = false)
       : first(first), step(step), luminance(luminance) {}
 
-  OperatorTraits operator_traits() const override { return {.any_layout = true}; }
+  OperatorTraits operator_traits() const override { return {.any_layout = true, .by_item = true}; }
   void forward(Recorder& recorder, const Ports& ports) const override;
   void backward(Recorder& recorder, const Ports& ports) const override;
 

@@ -109,6 +109,10 @@ def _add_predict(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
     command.add_argument("paths", nargs="+", metavar="PATH", help="images, folders or .npy files")
     command.add_argument("--top", type=int, default=1, metavar="K", help="classes for each file")
     command.add_argument("--out", type=Path, metavar="FILE", help="a .csv or .npy (default: print)")
+    command.add_argument("--threshold", type=float, default=0.5, help="for boxes (default: 0.5)")
+    command.add_argument(
+        "--draw", type=Path, metavar="DIR", help="draw the results on the pictures"
+    )
     model_flags.add_flags(command)
     return command
 

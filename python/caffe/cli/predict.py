@@ -4,26 +4,25 @@ import argparse
 import io
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from caffe._core import Error
+from caffe.cli import drawing
+from caffe.cli.answers import Answers, answers_for
 from caffe.cli.devices import choose_device
 from caffe.cli.model_flags import open_model
-from caffe.engine.runner import Arrays
-from caffe.models.feeding import Items
 from caffe.models.model import Model
+from caffe.models.passes import Rows
 from caffe.support.files import replacing
 from caffe.support.logs import LogStream
 from caffe.support.tables import csv_rows
 
-MOST_COLUMNS = 10_000
-
-Batches = Iterator[tuple[Sequence[int], Arrays]]
+Batches = Iterator[tuple[Sequence[int], Rows]]
 
 
 def _with_bar(batches: Batches, total: int) -> Batches:
@@ -40,61 +39,19 @@ def _with_bar(batches: Batches, total: int) -> Batches:
             yield indices, results
 
 
-def _is_classifier(model: Model) -> bool:
-    name, *others = model.outputs
-    last = next(node for node in reversed(model.net.graph.nodes) if name in node.param.top)
-    is_vector = np.prod(model.net.blobs[name].shape[2:]) == 1
-    gives_chances = last.type == "Softmax" or (
-        last.type == "Sigmoid" and last.name.endswith("_prob")
-    )
-    return bool(not others and is_vector and (gives_chances or model.classes))
-
-
-def _best_classes(
-    model: Model, items: Items, batches: Batches, top: int
-) -> Iterator[Iterable[Any]]:
-    yield [("file", "class", "probability")]
-    names = model.classes
-    for indices, results in batches:
-        (scores,) = (values.reshape(len(indices), -1) for values in results.values())
-        best = np.argsort(-scores, 1, kind="stable")[:, :top].tolist()
-        yield [
-            (items.name(index), names[c] if c < len(names) else c, float(f"{own[c]:.7g}"))
-            for index, own, classes in zip(indices, scores, best, strict=True)
-            for c in classes
-        ]
-
-
-def _values(items: Items, batches: Batches) -> Iterator[Iterable[Any]]:
-    header = None
-    for indices, results in batches:
-        rows = {name: values.reshape(len(indices), -1) for name, values in results.items()}
-        widths = {name: values.shape[1] for name, values in rows.items()}
-        if sum(widths.values()) > MOST_COLUMNS or header not in (None, widths):
-            raise Error(
-                "the model's output is too large, or too varied, for a table. Give --out FILE.npy"
-            )
-        if header is None:
-            header = widths
-            yield [
-                [
-                    "file",
-                    *(
-                        f"{name}[{i}]" if n > 1 else name
-                        for name, n in widths.items()
-                        for i in range(n)
-                    ),
-                ]
-            ]
-        for index, values in zip(indices, np.hstack(list(rows.values())).tolist(), strict=True):
-            yield [[items.name(index), *(float(f"{value:.7g}") for value in values)]]
-
-
 def _write_array(model: Model, batches: Batches, file: IO[bytes]) -> None:
-    parts = [results[model.outputs[0]] for _, results in batches]
+    if model.finds_boxes:
+        raise Error("a detector's boxes go in a .csv file")
+    parts = [np.asarray(values) for _, results in batches for values in results.values()]
     if len(model.outputs) > 1 or len({part.shape[1:] for part in parts}) > 1:
         raise Error("an .npy file takes one output of one shape. Use Model.predict in Python")
     np.save(file, np.concatenate(parts))
+
+
+def _write_table(answers: Answers, batches: Batches, file: IO[bytes]) -> None:
+    for number, (indices, results) in enumerate(batches):
+        rows = answers.rows(indices, results)
+        file.write(csv_rows(rows if number else [answers.header, *rows]))
 
 
 @contextmanager
@@ -129,15 +86,16 @@ def predict(options: argparse.Namespace) -> None:
         LogStream().write(f"caffe: {error}\n")
 
     batches = model.batches(*inputs, on_error=None if in_array else report)
+    answers = answers_for(model, items, options.top, options.threshold)
+    if options.draw:
+        batches = drawing.drawn(batches, answers, options.draw)
     if has_bar := LogStream().isatty():
         batches = _with_bar(batches, len(items))
     with replacing(out) if out else _printing(has_bar and sys.stdout.isatty()) as file:
         if in_array:
             _write_array(model, batches, file)
-        elif _is_classifier(model):
-            file.writelines(map(csv_rows, _best_classes(model, items, batches, options.top)))
         else:
-            file.writelines(map(csv_rows, _values(items, batches)))
+            _write_table(answers, batches, file)
     if out:
         print(f"Wrote {out}, for {len(items) - len(failures):,} items")
     if failures:

@@ -89,7 +89,8 @@ class Net:
         backend = device.backend()
         specs, steps = [], {}
         for index, layer in enumerate(placed):
-            find_beside(layer.param, description.origin.file)
+            if not layer.param.bottom or layer.param.type == "InfogainLoss":
+                find_beside(layer.param, description.origin.file)
             specs.append(spec := _core.LayerSpec(to_params(layer.param), layer.place))
             spec.passes_at_once = passes
             with at_place(layer.place):

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from caffe._core import Blob, Error, Net
 from caffe.engine.graph import Graph, Node
 from caffe.proto import Message, caffe_pb2, wire
-from caffe.proto.arrays import blobproto_to_array, has_old_shape
-from caffe.proto.files import read_binary
+from caffe.proto.arrays import blobproto_to_array, has_old_shape, in_shape_of
+from caffe.proto.fields import Lifted
+from caffe.proto.files import read_weights
 from caffe.support.errors import at_place, some_of
 from caffe.support.files import StrPath, as_text
 from caffe.support.hdf5 import add_array, create_hdf5, is_hdf5, open_hdf5
@@ -40,8 +41,11 @@ class Stored:
     has_old_shape: bool = False  # four axes, padded with ones on the left
 
     @staticmethod
-    def of(blob: Message) -> "Stored":
-        return Stored(blobproto_to_array(blob), has_old_shape(blob))
+    def of(blob: Message, data: NDArray[np.float32] | None = None) -> "Stored":
+        """`data` has been lifted out of the blob."""
+        if data is None or not data.size or blob.double_data:
+            return Stored(blobproto_to_array(blob), has_old_shape(blob))
+        return Stored(in_shape_of(blob, data), has_old_shape(blob))
 
 
 def _is_array(member: Any) -> bool:
@@ -82,12 +86,15 @@ def assign(assignments: Assignments) -> None:
         blob.data[...] = values
 
 
-def stored_in(layers: Iterable[Message]) -> dict[str, list[Stored | None]]:
+def stored_in(
+    layers: Iterable[Message], lifted: Lifted | None = None
+) -> dict[str, list[Stored | None]]:
     stored: dict[str, list[Stored | None]] = {}
-    for layer in layers:
+    data = iter(lifted or ())
+    for layer in (layer for layer in layers if layer.blobs):
         with at_place(f'layer "{layer.name}"'):
-            if layer.blobs:
-                stored[as_text(os.fsdecode(layer.name))] = list(map(Stored.of, layer.blobs))
+            own = (Stored.of(blob, next(data, None)) for blob in layer.blobs)
+            stored[as_text(os.fsdecode(layer.name))] = list(own)
     return stored
 
 
@@ -265,10 +272,10 @@ def load_weights(
         stored = _read_hdf5(path, {name: node.borrowed for name, node in nodes.items()})
     else:
         # What is left of a file can still be a start for training.
-        model = read_binary(path, caffe_pb2.NetWeights(), graph.phase == caffe_pb2.TRAIN)
+        model, lifted = read_weights(path, graph.phase == caffe_pb2.TRAIN)
         old = (layer.layer if layer.HasField("layer") else layer for layer in model.layers)
         with at_place(path):
-            stored = stored_in(layers := [*old, *model.layer])
+            stored = stored_in(layers := [*old, *model.layer], lifted)
     with at_place(path):
         _fit_forks(stored, nodes.values(), {layer.name for layer in layers})
         known = [name for name in stored if name in params]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,12 @@ class Items:
 
     names: list[str]
     records: Sequence[Array | str] | Array
+    sizes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of the files that were read
+
+    def read(self, index: int, preprocessing: Preprocessing) -> Array:
+        if isinstance(record := self.records[index], str):
+            record, self.sizes[index] = preprocessing.from_file(record)
+        return record
 
     def __len__(self) -> int:
         return len(self.records)
@@ -88,9 +94,8 @@ def batches(
         return
 
     def load(index: int) -> list[Array] | Error:
-        given = ((items.records[index], own) for items, own in inputs)
         try:
-            return [own.from_file(x) if isinstance(x, str) else x for x, own in given]
+            return [items.read(index, own) for items, own in inputs]
         except Error as error:
             return error
 

@@ -16,7 +16,7 @@ from caffe.engine.net_source import NetSource, description_of
 from caffe.models.model import Model
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import array_to_blobproto
-from caffe.proto.files import read_binary
+from caffe.proto.files import read_weights
 from caffe.support.errors import at_place
 from caffe.support.files import StrPath, read_utf8
 from caffe.support.hdf5 import is_hdf5
@@ -27,7 +27,7 @@ _GIVE_SCORES = ("Convolution", "Flatten", "InnerProduct", "PHM", "Pooling", "QIP
 def _stored_in(path: StrPath) -> Message:
     if (model := trained.read(path)) is None:
         if not is_hdf5(path):
-            read_binary(path, caffe_pb2.NetWeights())  # it says what a wrong file is
+            read_weights(path)  # it says what a wrong file is
         raise Error(
             f"{path} holds only weights. Give its prototxt as the model, and its preprocessing"
         )

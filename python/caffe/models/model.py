@@ -9,24 +9,21 @@ from typing import Any
 import numpy as np
 
 from caffe._core import Error
-from caffe.data.arrays import Array
 from caffe.engine import device, prediction
 from caffe.engine.description import Description
 from caffe.engine.net import TEST, Net
-from caffe.engine.runner import Arrays
 from caffe.engine.scoring import Tally
 from caffe.engine.weights import load_weights
 from caffe.export import export
 from caffe.models import exporting, feeding, labelled
+from caffe.models.detection import passes_for
+from caffe.models.passes import Passes, Rows
 from caffe.models.preprocessing import Preprocessing
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block
 from caffe.support.errors import some_of
 from caffe.support.files import StrPath
 from caffe.training.binding import by_name
-
-# A net that states a smaller batch runs faster with this one.
-_LEAST_BATCH = 8
 
 
 def _net_of(layers: Sequence[Message], name: str, origin: str) -> Net:
@@ -35,55 +32,8 @@ def _net_of(layers: Sequence[Message], name: str, origin: str) -> Net:
     return Net.from_description(Description(param, Block(origin)), state, 0)
 
 
-class _Passes:
-    """Runs a net on any number of items at a time, whatever batch it states."""
-
-    def __init__(self, net: Net, outputs: Sequence[str], exact: bool) -> None:
-        self.net, self._stated = net, net.blobs[net.inputs[0]].shape[0]
-        self._outputs = outputs
-        self.follows_batch = self._follows_batch()
-        self.size = (
-            self._stated if exact or not self.follows_batch else max(self._stated, _LEAST_BATCH)
-        )
-
-    def _follows_batch(self) -> bool:
-        """Whether the outputs are scalars or have a row for each item, in another batch too."""
-        blobs, other = [self.net.blobs[name] for name in self.net.inputs], self._stated + 1
-        shapes = [blob.shape for blob in blobs]
-        try:
-            for blob, shape in zip(blobs, shapes, strict=True):
-                blob.reshape(other, *shape[1:])
-            self.net.reshape()
-            return all(self.net.blobs[name].shape[:1] == (other,) for name in self._outputs)
-        except Error:
-            return False
-        finally:
-            for blob, shape in zip(blobs, shapes, strict=True):
-                blob.reshape(*shape)
-            self.net.reshape()
-
-    def run(self, inputs: Sequence[Preprocessing], batch: Sequence[Array]) -> None:
-        for own, records in zip(inputs, batch, strict=True):
-            blob = self.net.blobs[own.stated.input]
-            blob.reshape(len(records) if self.follows_batch else self._stated, *records.shape[1:])
-            own.write(records, blob.data[: len(records)])
-        wanted = [self.net.graph.blob_names.index(name) for name in self._outputs]
-        self.net.runner.forward(wanted=wanted)
-
-    def results(self, count: int) -> Arrays:
-        """With a row for each item."""
-        found = {}
-        for name in self._outputs:
-            values = self.net.blobs[name].read()
-            has_rows = self.follows_batch or values.shape[:1] == (self._stated,)
-            if not has_rows and self._stated > 1:
-                raise Error(f'the output "{name}" has no row for each item. Make the batch 1')
-            found[name] = (values[:count] if has_rows else values[None]).copy()
-        return found
-
-
-def _joined(parts: Sequence[Array], shape: Sequence[int]) -> Any:
-    if len({part.shape[1:] for part in parts}) > 1:
+def _joined(parts: Sequence[Any], shape: Sequence[int]) -> Any:
+    if len({x.shape[1:] for x in parts}) > 1:
         return [row for part in parts for row in part]
     return np.concatenate(parts) if parts else np.empty((0, *shape[1:]), np.float32)
 
@@ -107,8 +57,10 @@ class Model:
             self.net.advice.note_loaded(load_weights(file, self.net.graph, uses_all=not exact))
         self.net.advice.require_complete(weights)
         self.net.trained = trained
-        self._passes = _Passes(self.net, self.outputs, exact)
-        self.inputs = self._preprocessing(self.net)
+        self._passes = passes_for(self.net, self.outputs, exact)
+        self.finds_boxes = self._passes.finds_boxes
+        self.inputs = self._preprocessing(self._passes)
+        self.inputs[0].limits = self._passes.limits
         self._lock = threading.Lock()
 
     @property
@@ -119,7 +71,7 @@ class Model:
     @classes.setter
     def classes(self, names: Sequence[str]) -> None:
         shape = self.net.blobs[self.outputs[0]].shape
-        if names and self._passes.follows_batch and shape[1:2] != (len(names),):
+        if names and self.takes_any_batch and shape[1:2] != (len(names),):
             raise Error(f"there are {len(names)} class names, but the model gives {shape[1:]}")
         self.trained.class_name[:] = map(str, names)
 
@@ -134,27 +86,29 @@ class Model:
             f"{shapes(self.outputs)}{classes}>"
         )
 
-    def _preprocessing(self, net: Net) -> list[Preprocessing]:
+    def _preprocessing(self, passes: Passes) -> list[Preprocessing]:
         stated = {step.input: step for step in self.trained.preprocessing}
         shapes = (self.net.blobs[name].shape for name in self.outputs)
-        is_dense = self._passes.follows_batch and all(np.prod(x[2:]) > 1 for x in shapes)
+        is_dense = self.takes_any_batch and all(np.prod(x[2:]) > 1 for x in shapes)
+        # A net that only has a prototxt may work at its stated size alone.
+        is_dense &= bool(prediction.predictions(self.trained.net.layer))
         return [
             Preprocessing(
                 stated.get(name) or caffe_pb2.Preprocessing(input=name, white=0),
-                net.blobs[name].shape[1:],
+                passes.net.blobs[name].shape[1:],
                 is_dense,
             )
-            for name in net.inputs
+            for name in passes.inputs
         ]
 
     def items(self, *inputs: Any) -> list[feeding.Items]:
         """What `predict` would run on, in order. Their `names` are the files' paths."""
-        given = by_name(self.net.inputs, inputs)
+        given = by_name(self._passes.inputs, inputs)
         return [feeding.items_of(given[own.stated.input], own) for own in self.inputs]
 
     def batches(
         self, *inputs: Any, on_error: Callable[[Error], None] | None = None
-    ) -> Iterator[tuple[Sequence[int], Arrays]]:
+    ) -> Iterator[tuple[Sequence[int], Rows]]:
         """Like `predict`, a batch at a time: the items' indices, and each output's rows.
 
         With `on_error`, a file that cannot be read is reported to it and left out.
@@ -169,7 +123,7 @@ class Model:
     @property
     def takes_any_batch(self) -> bool:
         """Whether the net gives a row for each item, however many there are."""
-        return self._passes.follows_batch
+        return self._passes.follows_batch and not self._passes.finds_boxes
 
     @property
     def _is_on_gpu(self) -> bool:
@@ -180,9 +134,12 @@ class Model:
 
         An input is a path, a folder, an image, a list of those, or an array like the training
         data. Several go in order or in a dict. Several outputs give a dict, and rows of different
-        shapes a list.
+        shapes a list. A detector gives a list of arrays, whose rows are a class, its probability,
+        and a box's left, top, right and bottom as shares of the input's size.
         """
         parts = [results for _, results in self.batches(*inputs)]
+        if self.finds_boxes:
+            return [boxes for part in parts for boxes in part["boxes"]]
         joined = {
             name: _joined([part[name] for part in parts], self.net.blobs[name].shape)
             for name in self.outputs
@@ -190,14 +147,14 @@ class Model:
         return joined if len(joined) > 1 else joined[self.outputs[0]]
 
     @cached_property
-    def _test(self) -> tuple[_Passes, list[Preprocessing]]:
+    def _test(self) -> tuple[Passes, list[Preprocessing]]:
         layers = labelled.with_judge(self.trained.net.layer, self.net, self.outputs)
         with device.using(self.net.runner.core.backend):
             net = _net_of(layers, self.net.name, self._origin)
         net.share_with(self.net)
-        passes = _Passes(net, (), exact=False)
+        passes = Passes(net, (), exact=False)
         passes.size = self._passes.size
-        return passes, self._preprocessing(net)
+        return passes, self._preprocessing(passes)
 
     def evaluate(self, *data: Any) -> dict[str, Any]:
         """The mean of each output of the test net, such as accuracy and loss, over all the data.

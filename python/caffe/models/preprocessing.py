@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 from caffe._core import Error
 from caffe.data import arrays, images
 from caffe.data.arrays import Array
-from caffe.data.cropping import Cropping
 from caffe.proto import Message
 from caffe.proto.arrays import blobproto_to_array
 from caffe.support.errors import at_place
@@ -43,6 +42,7 @@ class Preprocessing:
         self._record = tuple(stated.record_shape.dim) if self._has_size else self.shape
         self._is_picture = len(shape) == 3 and shape[0] in (1, 3)
         self._crop = (transform.crop_size,) * 2 if transform.crop_size else None
+        self.limits: tuple[int, int] | None = None  # on the shorter side and the longer
         self._keeps_size = not self._crop and (keeps_size or not self._has_size)
 
         def by_channel(values: Sequence[float], usual: float) -> Array:
@@ -76,19 +76,38 @@ class Preprocessing:
     def cropped(self, records: Array) -> Array:
         return _centre(records, self._crop, self.mean) if self._crop else records
 
-    def _sized(self, picture: Array) -> Array:
-        size, wanted = picture.shape[1:], self._record[1:]
+    def _scaled_size(self, size: Sequence[int]) -> tuple[int, ...]:
+        """That to which a whole picture is brought, before its centre is taken."""
+        wanted, shorter = self._record[1:], min(size)
         if side := self.stated.transform.resize_shorter_side:
-            return Cropping(shorter_side=side).scaled(picture)
-        if self._keeps_size or size == wanted:
-            return picture
-        if self.stated.resized_as_caffe:
-            return images.resize_as_caffe(picture, *wanted)
+            return tuple(n * side // shorter for n in size)
+        if self.limits:
+            factor = min(self.limits[0] / shorter, self.limits[1] / max(size))
+            return tuple(round(n * factor) for n in size)
+        if self._keeps_size or self.stated.resized_as_caffe:
+            return tuple(size) if self._keeps_size else wanted
         factor = max(want / have for want, have in zip(wanted, size, strict=True))
         if factor <= 1 and not self._has_size:
-            return picture  # it was trained on crops of pictures as they came
-        height, width = (max(round(n * factor), want) for n, want in zip(size, wanted, strict=True))
-        return _centre(images.resize(picture, height, width), wanted)
+            return tuple(size)  # it was trained on crops of pictures as they came
+        return tuple(max(round(n * factor), want) for n, want in zip(size, wanted, strict=True))
+
+    def _sized(self, picture: Array) -> Array:
+        transform = self.stated.transform
+        height, width = size = self._scaled_size(picture.shape[1:])
+        if size != picture.shape[1:]:
+            as_caffe = self.stated.resized_as_caffe and not transform.resize_shorter_side
+            picture = images.resize(picture, height, width, averages=not as_caffe)
+        is_free = transform.resize_shorter_side or self.limits or self._keeps_size
+        return picture if is_free or not self._has_size else _centre(picture, self._record[1:])
+
+    def seen_of(self, size: Sequence[int]) -> tuple[float, float, float, float]:
+        """The left, top, width and height of the part of such a picture that the net sees."""
+        scaled = self._scaled_size(size)
+        taken = self._crop or (scaled if self.limits or self._keeps_size else self.shape[1:])
+        height, width = (
+            n * part / whole for n, part, whole in zip(size, taken, scaled, strict=True)
+        )
+        return (size[1] - width) / 2, (size[0] - height) / 2, width, height
 
     def require_pictures(self) -> None:
         if not self._is_picture:
@@ -103,15 +122,16 @@ class Preprocessing:
         if self.shape[0] == 3 and self.colour == "UNKNOWN":
             raise Error("its training images may have been RGB or BGR. Say which, with bgr")
 
-    def from_file(self, path: str) -> Array:
+    def from_file(self, path: str) -> tuple[Array, tuple[int, ...]]:
+        """With the picture's own height and width."""
         content = read_bytes(path)
         with at_place(path):
             is_rgb = self.shape[0] == 3 and not self.is_bgr
             picture = images.decode(content, self.shape[0] == 3)
+            size = picture.shape[1:]
             picture = self.cropped(self._sized(picture)[:: -1 if is_rgb else 1])
-        return (
-            picture if self.stated.white == 255 else picture * np.float32(self.stated.white / 255)
-        )
+        white = self.stated.white
+        return picture if white == 255 else picture * np.float32(white / 255), size
 
     def _in_range(self, pictures: Array) -> Array:
         """Floats from 0 to 1 and bytes are both in use for pictures."""

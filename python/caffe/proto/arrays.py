@@ -40,8 +40,12 @@ def blobproto_to_array(blob: Message, return_diff: bool = False) -> NDArray[np.f
     values = getattr(blob, f"double_{side}") or getattr(blob, side)
     if not values and blob.HasField(f"raw_{side}"):
         values = _raw_values(blob, side)
+    return in_shape_of(blob, np.array(values, np.float32))
+
+
+def in_shape_of(blob: Message, values: NDArray[np.float32]) -> NDArray[np.float32]:
     shape = [getattr(blob, a) for a in _OLD_AXES] if has_old_shape(blob) else list(blob.shape.dim)
-    return _shaped(np.array(values, np.float32), shape, "blob")
+    return _shaped(values, shape, "blob")
 
 
 def array_to_blobproto(arr: ArrayLike, diff: ArrayLike | None = None) -> Message:

@@ -10,9 +10,10 @@ from google.protobuf.message import DecodeError
 
 from caffe._core import Error
 from caffe.proto import Message, caffe_pb2, wire
+from caffe.proto.fields import Lifted, lift_arrays
 from caffe.support.errors import at_place, suggestion
 from caffe.support.file_kinds import not_a
-from caffe.support.files import StrPath, as_text, read_bytes, read_utf8, replacing
+from caffe.support.files import StrPath, as_text, read_bytes, read_large, read_utf8, replacing
 
 MOST_NESTING = 32
 MOST_LAYERS = 100_000
@@ -107,22 +108,36 @@ def to_text(message: Message) -> str:
     return text_format.MessageToString(message, as_utf8=True)
 
 
-def read_binary(path: StrPath, message: Message, may_be_cut: bool = False) -> Message:
-    content, name = read_bytes(path), message.DESCRIPTOR.name
+def _parse(path: StrPath, content: bytes, message: Message) -> None:
+    name = message.DESCRIPTOR.name
     kind = _BINARY_KINDS.get(name, f"a binary {name}")
-    with ThreadPoolExecutor(1) as beside:
-        checked = beside.submit(wire.check_seal, content, may_be_cut)
-        try:
-            message.ParseFromString(content)
-        except DecodeError:
-            other = not_a(kind, content) or f"is damaged, cut short or not {kind}"
-            raise Error(f"{path} {other}") from None
-    with at_place(path):
-        checked.result()
+    try:
+        message.ParseFromString(content)
+    except DecodeError:
+        other = not_a(kind, content) or f"is damaged, cut short or not {kind}"
+        raise Error(f"{path} {other}") from None
     # Another protobuf format may parse, as fields that are all unknown.
     if not message.ListFields() and (other := not_a(kind, content)):
         raise Error(f"{path} {other}")
+
+
+def read_binary(path: StrPath, message: Message) -> Message:
+    _parse(path, content := read_bytes(path), message)
+    with at_place(path):
+        wire.check_seal(content, False)
     return message
+
+
+def read_weights(path: StrPath, may_be_cut: bool = False) -> tuple[Message, Lifted]:
+    """A NetWeights, whose blobs' data may lie beside it instead."""
+    content = read_large(path)
+    with ThreadPoolExecutor(1) as beside:
+        checked = beside.submit(wire.check_seal, content, may_be_cut)
+        rest, arrays = lift_arrays(content)
+        _parse(path, rest, model := caffe_pb2.NetWeights())
+    with at_place(path):
+        checked.result()
+    return model, arrays
 
 
 def write_pieces(path: StrPath, pieces: wire.Pieces) -> None:

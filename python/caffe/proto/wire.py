@@ -30,7 +30,10 @@ def size_of(pieces: Pieces) -> int:
 
 def field(kind: Message, name: str, content: Pieces) -> Pieces:
     """A field that holds a message or packed numbers."""
-    number = kind.DESCRIPTOR.fields_by_name[name].number
+    return numbered(kind.DESCRIPTOR.fields_by_name[name].number, content)
+
+
+def numbered(number: int, content: Pieces) -> Pieces:
     return [_varint(number << 3 | 2) + _varint(size_of(content)), *content]
 
 
@@ -69,9 +72,9 @@ def sealed(pieces: Pieces) -> Pieces:
     return [_SEAL_START + _SEAL.pack(size_of(pieces), _checksum(pieces)), *pieces]
 
 
-def check_seal(content: bytes, may_be_cut: bool) -> None:
+def check_seal(content: bytes | memoryview, may_be_cut: bool) -> None:
     start = len(_SEAL_START) + _SEAL.size
-    if not content.startswith(_SEAL_START) or len(content) < start:
+    if content[: len(_SEAL_START)] != _SEAL_START or len(content) < start:
         return
     size, checksum = _SEAL.unpack_from(content, len(_SEAL_START))
     if len(content) - start < size:

@@ -70,17 +70,20 @@ void record_correlation(Recorder& recorder, const Correlation& given, int thread
   const Convolution& shape = product.shape;
   const Algebra algebra = algebra_for(shape);
   const Winograd winograd = winograd_for(shape, algebra);
-  if (algebra == Algebra::kReal && (record_squares(recorder, product, threads) ||
-                                    (!winograd.used() && record_direct(recorder, product, threads))))
+  if (algebra == Algebra::kReal &&
+      (record_squares(recorder, product, threads) ||
+       (!winograd.used() && record_direct(recorder, product, threads))))
     return;
   const Window window = winograd.applied_to(shape.window);
   const Index channels = elements(algebra, shape.source_channels());
   const Panels panels =
       panels_for(algebra, winograd.points() * window.taps() * channels, shape.target_channels());
 
-  const float* const weights = pack_weights(
-      recorder, product,
-      {.algebra = algebra, .winograd = {winograd.taps}, .point_slots = window.taps(), .panels = panels});
+  const float* const weights = pack_weights(recorder, product,
+                                            {.algebra = algebra,
+                                             .winograd = {winograd.taps},
+                                             .point_slots = window.taps(),
+                                             .panels = panels});
 
   // Plain reals are read where they lie, and everything else from a channels-last copy.
   const Index pixel_floats = packed_floats(algebra, winograd, shape.source_channels());

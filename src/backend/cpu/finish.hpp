@@ -77,7 +77,8 @@ CAFFE_INLINE void finish(const PlainEpilogue& end, Array<Pack<L>, Count> sums, O
     } else {
       change([a = Pack<L>::all(slope)](Pack<L> x, int) { return leaked(x, a); });
     }
-    if (ceiling > 0) change([&](Pack<L> x, int) { return Pack<L>{x.lanes > most ? most : x.lanes}; });
+    if (ceiling > 0)
+      change([&](Pack<L> x, int) { return Pack<L>{x.lanes > most ? most : x.lanes}; });
   }
   float* const to = end.to + channel;
   each_of<Count>([&](int last) CAFFE_INLINE_LAMBDA {

@@ -105,12 +105,15 @@ CAFFE_INLINE void pack_any_rows(const PackWeightsJob& job, Index group, Range so
 template <int Side>
 CAFFE_INLINE void transform_squares(float* first, Index floats, Index plane) {
   for (float* at = first; at != first + floats; at += kLanes) {
-    const auto place = [&](int row, int column) { return at + (column * (Side + 2) + row) * plane; };
+    const auto place = [&](int row, int column) {
+      return at + (column * (Side + 2) + row) * plane;
+    };
     along_both_axes<3, Side + 2, kLanes>(
         [&](int row, int column) { return Vector::load(place(row, column)); },
         [](const auto& taps) { return taps_at_points<Side, kLanes>(taps); },
         [&](int row, const Points<Side, kLanes>& values) {
-          for (int column = 0; column < Side + 2; ++column) values[column].store(place(row, column));
+          for (int column = 0; column < Side + 2; ++column)
+            values[column].store(place(row, column));
         });
   }
 }

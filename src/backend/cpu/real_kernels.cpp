@@ -67,7 +67,8 @@ CAFFE_INLINE void multiply_rows(RowTile& tile, Index rows, Index width, const fl
   multiply_rows<1, Vectors, Finishes>(tile, panel, end, channel);
 }
 
-// Calls visit(rows) for tiles of nearly equal height, since a short one leaves the multipliers idle.
+// Calls visit(rows) for tiles of nearly equal height, since a short one leaves the multipliers
+// idle.
 template <class Visit>
 CAFFE_INLINE void each_tile(Index rows, Visit visit) {
   const Index tiles = ceil_div(rows, kTileRows), height = ceil_div(rows, tiles);
@@ -103,7 +104,8 @@ CAFFE_INLINE void run(const DirectJob& job, Index unit) {
 
   RowTile tile;
   tile.step = source.channel_stride;
-  tile.ahead_step = ceil_div(4 * job.panels.panel_floats, ceil_div(items.count * band.targets, kTileRows));
+  tile.ahead_step =
+      ceil_div(4 * job.panels.panel_floats, ceil_div(items.count * band.targets, kTileRows));
   for (Index first = panels.first; first < last_panel; first += block) {
     const Index last = min(first + block, last_panel);
     tile.ahead = reinterpret_cast<const char*>(
@@ -149,8 +151,9 @@ CAFFE_INLINE void transform_inputs(const SquaresJob& job, Square square, const f
     for (int j = 0; j < kSide; ++j) {
       const Index y = square.y + i - job.rows.pad, x = square.x + j - job.columns.pad;
       const bool is_inside = y >= 0 && y < job.rows.input && x >= 0 && x < job.columns.input;
-      pixels[i][j] = is_inside ? job.source.data + job.source.offset(square.item, y * job.columns.input + x, 0)
-                               : zeros;
+      pixels[i][j] =
+          is_inside ? job.source.data + job.source.offset(square.item, y * job.columns.input + x, 0)
+                    : zeros;
     }
   }
   each_whole_pack<kLanes>(job.source.channels, [&](Index c) {
@@ -176,7 +179,9 @@ CAFFE_INLINE void finish_square(const SquaresJob& job, Square square, const floa
         if (square.y + i >= job.rows.output) return;
         const Index first = square.item * end.item_stride +
                             ((square.y + i) * job.columns.output + square.x) * end.pixel_stride;
-        finish_any(end, values, [&](int j) { return first + (j < width ? j : 0) * end.pixel_stride; }, channel);
+        finish_any(
+            end, values, [&](int j) { return first + (j < width ? j : 0) * end.pixel_stride; },
+            channel);
       });
 }
 
@@ -249,12 +254,14 @@ __attribute__((noinline, flatten)) void depthwise_row(const DepthwiseJob& job, I
     const Index results = item * end.item_stride + (y * job.columns.output + x) * end.pixel_stride;
     each_whole_pack<L>(channels, [&](Index c) {
       Array<Pack<L>, Width> sums{};
-      const float *sources = corner + c, *weights = job.weights + taps.first * Kernel * channels + c;
+      const float *sources = corner + c,
+                  *weights = job.weights + taps.first * Kernel * channels + c;
       for (Index row = 0; row < rows.count; ++row) {
         Array<Pack<L>, Kernel> own;
         each_of<Kernel>([&](int k) { own[k] = Pack<L>::load(weights + k * channels); });
         each_of<kSources>([&](auto j) {
-          if ((j < Kernel / 2 && left + j < 0) || (j >= kSources - Kernel / 2 && j >= right)) return;
+          if ((j < Kernel / 2 && left + j < 0) || (j >= kSources - Kernel / 2 && j >= right))
+            return;
           const Pack<L> value = Pack<L>::load(sources + j * step);
           each_of<Kernel>([&](auto k) {
             constexpr int kAt = j - k;
@@ -292,6 +299,47 @@ CAFFE_INLINE void run(const DepthwiseJob& job, Index unit) {
                                 : depthwise_row<max(kLanes / 2, 4)>(job, unit);
 }
 
+// A source may count twice in a maximum, so one at the border stands in for the padding.
+template <int L>
+CAFFE_INLINE void max_pool_row(const MaxPoolJob& job, Index unit) {
+  constexpr int kWidth = 4;
+  const Index item = unit / job.rows.output, y = unit % job.rows.output;
+  const Range rows = job.rows.inputs_of(y);
+  const Axis& columns = job.columns;
+  const PlainEpilogue& end = job.target;
+  const float* const corner =
+      job.source.data + job.source.offset(item, rows.first * columns.input, 0);
+  for (Index first = 0; first < columns.output; first += kWidth) {
+    Index sources[MaxPoolJob::kWidest][kWidth], results[kWidth];
+    for (int i = 0; i < kWidth; ++i) {
+      const Index x = min(first + i, columns.output - 1);
+      results[i] = item * end.item_stride + (y * columns.output + x) * end.pixel_stride;
+      for (Index k = 0; k < columns.kernel; ++k) {
+        sources[k][i] = min(max(x * columns.stride - columns.pad + k, 0), columns.input - 1) *
+                        job.source.pixel_stride;
+      }
+    }
+    each_whole_pack<L>(job.source.channels, [&](Index c) {
+      const float* row = corner + c;
+      Array<Pack<L>, kWidth> best;
+      each_of<kWidth>([&](int i) { best[i] = Pack<L>::load(row + sources[0][i]); });
+      for (Index r = 0; r < rows.count; ++r, row += columns.input * job.source.pixel_stride) {
+        for (Index k = r == 0; k < columns.kernel; ++k) {
+          each_of<kWidth>([&](int i) {
+            const auto value = Pack<L>::load(row + sources[k][i]).lanes;
+            best[i].lanes = value > best[i].lanes ? value : best[i].lanes;
+          });
+        }
+      }
+      finish<true>(end, best, [&](int i) { return results[i]; }, c);
+    });
+  }
+}
+
+CAFFE_INLINE void run(const MaxPoolJob& job, Index unit) {
+  job.source.channels >= kLanes ? max_pool_row<kLanes>(job, unit) : max_pool_row<4>(job, unit);
+}
+
 template <class Job>
 __attribute__((flatten)) void task(const void* description, Index begin, Index end) {
   const Job job = *static_cast<const Job*>(description);
@@ -300,6 +348,7 @@ __attribute__((flatten)) void task(const void* description, Index begin, Index e
 
 }  // namespace
 
-const RealKernels CAFFE_REAL_KERNELS{task<DirectJob>, task<SquaresJob>, task<DepthwiseJob>};
+const RealKernels CAFFE_REAL_KERNELS{task<DirectJob>, task<SquaresJob>, task<DepthwiseJob>,
+                                     task<MaxPoolJob>};
 
 }  // namespace caffe::cpu

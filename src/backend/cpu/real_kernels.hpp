@@ -15,14 +15,10 @@ struct PlainEpilogue {
 
   CAFFE_INLINE PlainEpilogue group(Index index) const {
     const auto moved = [&](auto* values) { return values ? values + index * channels : nullptr; };
-    return {moved(to),
-            moved(addend),
-            moved(gating),
-            {moved(affine.bias), moved(affine.scale), moved(affine.slopes)},
-            rectifier,
-            channels,
-            item_stride,
-            pixel_stride};
+    return {moved(to),     moved(addend),
+            moved(gating), {moved(affine.bias), moved(affine.scale), moved(affine.slopes)},
+            rectifier,     channels,
+            item_stride,   pixel_stride};
   }
 };
 
@@ -46,8 +42,8 @@ struct DirectJob {
   const Run* runs;
 };
 
-// Winograd's method over both axes of a 3 x 3 kernel. A unit is a chunk of squares of outputs, and a
-// share of the panels.
+// Winograd's method over both axes of a 3 x 3 kernel. A unit is a chunk of squares of outputs, and
+// a share of the panels.
 struct SquaresJob {
   static constexpr Index kMostSquares = 4 * kTileRows;  // in a chunk
   Input source;
@@ -68,8 +64,16 @@ struct DepthwiseJob {
   Index tile_width;
 };
 
+// A unit is a row of targets. No window is empty.
+struct MaxPoolJob {
+  static constexpr Index kWidest = 16;  // of the windows
+  Input source;
+  PlainEpilogue target;
+  Axis rows, columns;
+};
+
 struct RealKernels {
-  Kernels::Task direct, squares, depthwise;
+  Kernels::Task direct, squares, depthwise, max_pool;
 };
 
 extern const RealKernels kBaselineRealKernels, kAvx2RealKernels, kAvx512RealKernels;

@@ -19,8 +19,8 @@ const RealKernels& real_kernels() {
 }
 
 // The kernels may write a result twice, so they must not read what they write.
-std::optional<PlainEpilogue> plain_epilogue(const Correlation& product, Index channels) {
-  const Epilogue& to = product.target;
+std::optional<PlainEpilogue> plain_epilogue(const Epilogue& to, ChannelAffine affine,
+                                            Index channels) {
   const Tensor<float>& first = to.tensor;
   const auto is_alike = [&](const Input& other) {
     return !other.data ||
@@ -31,7 +31,7 @@ std::optional<PlainEpilogue> plain_epilogue(const Correlation& product, Index ch
       to.rectifier.kind == Rectifier::kWholeQuaternion || !is_alike(to.addend) ||
       !is_alike(to.gating_outputs))
     return {};
-  return PlainEpilogue{first.data,   to.addend.data, to.gating_outputs.data, product.affine,
+  return PlainEpilogue{first.data,   to.addend.data, to.gating_outputs.data, affine,
                        to.rectifier, channels,       first.item_stride,      first.pixel_stride};
 }
 
@@ -70,7 +70,8 @@ double cost_of_squares(const Convolution& shape, Index side, int threads) {
   constexpr double kTermsOfOverhead = 6, kInputCost = 3, kOutputCost = 2.5, kBytesInCycle = 7;
   const double points = side == 1 ? 9 : (side + 2) * (side + 2), lanes = kernels().lanes;
   const double inputs = double(shape.inputs), vectors = ceil_div(shape.outputs, kernels().lanes);
-  const double transforms = kInputCost * inputs / lanes + (kOutputCost + kTermsOfOverhead / 2) * vectors;
+  const double transforms =
+      kInputCost * inputs / lanes + (kOutputCost + kTermsOfOverhead / 2) * vectors;
   const double rows = max(squares_in(shape, side), 4);
   const double arithmetic = rows * points * (inputs * vectors / 2 + (side > 1) * transforms);
   const double fetching = points * inputs * vectors * lanes * 4 / kBytesInCycle;
@@ -82,28 +83,32 @@ double cost_of_squares(const Convolution& shape, Index side, int threads) {
 bool record_squares(Recorder& recorder, const Correlation& product, int threads) {
   const Convolution& shape = product.shape;
   const auto& [planes, rows, columns] = shape.window.axes.items;
-  const auto target = plain_epilogue(product, shape.outputs);
+  const auto target = plain_epilogue(product.target, product.affine, shape.outputs);
   const auto suits = [](const Axis& axis) { return axis.kernel == 3 && axis.stride == 1; };
   if (!product.only_infers || !target || shape.window.transposed || shape.groups > 1 ||
       !is_flat_image(shape.window) || !suits(rows) || !suits(columns) ||
       product.source.channel_stride != 1 || shape.inputs < kernels().lanes)
     return false;
-  const Index side = std::ranges::min({1, 2, 4}, {}, [&](Index candidate) {
-    return cost_of_squares(shape, candidate, threads);
-  });
+  const Index side = std::ranges::min(
+      {1, 2, 4}, {}, [&](Index candidate) { return cost_of_squares(shape, candidate, threads); });
   if (side == 1) return record_direct(recorder, product, threads);
 
   const Index points = (side + 2) * (side + 2), squares = squares_in(shape, side);
   const Panels panels = panels_for(Algebra::kReal, points * shape.inputs, shape.outputs);
-  const float* const weights =
-      pack_weights(recorder, product, {.algebra = Algebra::kReal, .winograd = {3}, .point_slots = side + 2, .square_side = side, .panels = panels});
+  const float* const weights = pack_weights(recorder, product,
+                                            {.algebra = Algebra::kReal,
+                                             .winograd = {3},
+                                             .point_slots = side + 2,
+                                             .square_side = side,
+                                             .panels = panels});
   // Threads that share a chunk each transform it, which is less than fetching all the weights.
   Index chunks = ceil_div(squares, SquaresJob::kMostSquares);
-  const bool shares_chunks = chunks < threads && panels.count() >= threads && panels.size() > kChunkFloats;
+  const bool shares_chunks =
+      chunks < threads && panels.count() >= threads && panels.size() > kChunkFloats;
   if (!shares_chunks) chunks = min(round_up(chunks, threads), squares);
   const Index shares = min(ceil_div(threads, chunks), panels.count());
-  recorder.add(SquaresJob{product.source, *target, rows, columns, panels, weights, side, shape.items,
-                          chunks, shares},
+  recorder.add(SquaresJob{product.source, *target, rows, columns, panels, weights, side,
+                          shape.items, chunks, shares},
                {real_kernels().squares, chunks * shares, work_of(shape, Algebra::kReal),
                 side == 2 ? "2 x 2" : "4 x 4"},
                {});
@@ -114,11 +119,13 @@ bool record_direct(Recorder& recorder, const Correlation& product, int threads) 
   const Convolution& shape = product.shape;
   const Window& window = shape.window;
   const Index channels = shape.source_channels();
-  const auto target = plain_epilogue(product, shape.target_channels());
+  const auto target = plain_epilogue(product.target, product.affine, shape.target_channels());
   if (!target) return false;
-  const Panels panels = panels_for(Algebra::kReal, window.taps() * channels, shape.target_channels());
-  const float* const weights = pack_weights(
-      recorder, product, {.algebra = Algebra::kReal, .point_slots = window.taps(), .panels = panels});
+  const Panels panels =
+      panels_for(Algebra::kReal, window.taps() * channels, shape.target_channels());
+  const float* const weights =
+      pack_weights(recorder, product,
+                   {.algebra = Algebra::kReal, .point_slots = window.taps(), .panels = panels});
   Input source = product.source;
   source.channels = channels;
   WindowTables tables = tabulate(window, channels, source.channel_stride, source.pixel_stride);
@@ -129,22 +136,29 @@ bool record_direct(Recorder& recorder, const Correlation& product, int threads) 
   const bool shares_panels = panels.size() > source_floats && panels.size() > kChunkFloats;
   const Index least = ceil_div(source_floats, kLargestChunkFloats / 2);
   constexpr Index kPiecesForBalance = 4, kLeastRows = 16 * kTileRows;
-  const Index balanced = min(kPiecesForBalance * threads, shape.items * window.targets() / kLeastRows);
+  const Index balanced =
+      min(kPiecesForBalance * threads, shape.items * window.targets() / kLeastRows);
   const Index wanted = shares_panels ? least : round_up(max(least, balanced), threads);
   Index chunks = min(wanted, shape.items);
   // Pixels near a border fill their tiles only across items.
   if (std::ssize(tables.targets) < kTileRows * std::ssize(tables.classes))
     chunks = min(chunks, ceil_div(shape.items, kTileRows));
   const bool is_volume = window.axes[0].input > 1 || window.axes[0].output > 1;
-  const Index most_bands = is_volume || chunks < shape.items ? 1 : max(window.target_size(1) / kTileRows, 1);
+  const Index most_bands =
+      is_volume || chunks < shape.items ? 1 : max(window.target_size(1) / kTileRows, 1);
   const std::vector<Band> bands =
       cut_into_bands(window, std::clamp(wanted / shape.items, Index(1), most_bands), tables);
   const Index pieces = shape.groups * chunks * std::ssize(bands);
   const Index shares = pieces % threads == 0 ? 1 : min(Index(threads), panels.count());
-  recorder.add(DirectJob{source, *target, panels, weights,
+  recorder.add(DirectJob{source,
+                         *target,
+                         panels,
+                         weights,
                          {shape.items, shape.groups, chunks, std::ssize(bands), shares},
-                         recorder.constant(bands), recorder.constant(tables.classes),
-                         recorder.constant(tables.targets), recorder.constant(runs)},
+                         recorder.constant(bands),
+                         recorder.constant(tables.classes),
+                         recorder.constant(tables.targets),
+                         recorder.constant(runs)},
                {real_kernels().direct, pieces * shares,
                 work_of(shape, Algebra::kReal) + shape.items * window.targets() * panels.floats},
                {});
@@ -154,7 +168,7 @@ bool record_direct(Recorder& recorder, const Correlation& product, int threads) 
 bool record_depthwise(Recorder& recorder, const Correlation& product) {
   const Convolution& shape = product.shape;
   const auto& [planes, rows, columns] = shape.window.axes.items;
-  const auto target = plain_epilogue(product, shape.groups);
+  const auto target = plain_epilogue(product.target, product.affine, shape.groups);
   if (!target || shape.window.transposed || !is_flat_image(shape.window) ||
       product.source.channel_stride != 1 || shape.groups < max(kernels().lanes / 2, 4) ||
       (columns.kernel != 3 && columns.kernel != 5) || columns.stride > 2 ||
@@ -167,6 +181,21 @@ bool record_depthwise(Recorder& recorder, const Correlation& product) {
   const Index units = shape.items * rows.output;
   recorder.add(DepthwiseJob{product.source, *target, rows, columns, product.weights, width},
                {real_kernels().depthwise, units, units * columns.output * shape.groups}, {});
+  return true;
+}
+
+bool record_max_pool(Recorder& recorder, Index items, Axis rows, Axis columns, Input source,
+                     const Epilogue& to) {
+  const auto target = plain_epilogue(to, {}, source.channels);
+  const auto has_gap = [](const Axis& x) {
+    return x.inputs_of(0).count * x.inputs_of(x.output - 1).count == 0;
+  };
+  if (!target || source.channel_stride != 1 || source.channels < 4 || has_gap(rows) ||
+      has_gap(columns) || columns.kernel > MaxPoolJob::kWidest)
+    return false;
+  const Index units = items * rows.output;
+  recorder.add(MaxPoolJob{source, *target, rows, columns},
+               {real_kernels().max_pool, units, units * columns.output * source.channels}, {});
   return true;
 }
 

@@ -19,8 +19,12 @@ CAFFE_INLINE Points<Side, L> taps_at_points(const Array<Pack<L>, 3>& w) {
     return {w[0], (ends + w[1]) * 0.5f, (ends - w[1]) * 0.5f, w[2]};
   } else {
     const Pack<L> even = w[0] * (1.f / 24) + w[2] * (1.f / 6), odd = w[1] * (1.f / 12);
-    return {w[0] * 0.25f, (ends + w[1]) * (-1.f / 6), (ends - w[1]) * (-1.f / 6),
-            even + odd,   even - odd,                 w[2]};
+    return {w[0] * 0.25f,
+            (ends + w[1]) * (-1.f / 6),
+            (ends - w[1]) * (-1.f / 6),
+            even + odd,
+            even - odd,
+            w[2]};
   }
 }
 
@@ -30,8 +34,7 @@ CAFFE_INLINE Points<Side, L> inputs_at_points(const Points<Side, L>& x) {
     return {x[0] - x[2], x[1] + x[2], x[2] - x[1], x[3] - x[1]};
   } else {
     const Pack<L> a = x[4] - x[2] * 4.f, b = x[3] - x[1] * 4.f, c = x[4] - x[2], d = x[3] - x[1];
-    return {(x[0] - x[2]) * 4.f + c, a + b,       a - b,
-            c + d * 2.f,             c - d * 2.f, x[5] - x[3] - d * 4.f};
+    return {(x[0] - x[2]) * 4.f + c, a + b, a - b, c + d * 2.f, c - d * 2.f, x[5] - x[3] - d * 4.f};
   }
 }
 

@@ -40,7 +40,9 @@ class PReLULayer : public Layer {
  public:
   TypeTraits type_traits() const override { return kElementwise; }
   LayerTraits traits() const override { return {.in_place = true}; }
-  OperatorTraits operator_traits() const override { return {.any_layout = true, .leaks_channels = !is_shared()}; }
+  OperatorTraits operator_traits() const override {
+    return {.any_layout = true, .leaks_channels = !is_shared(), .by_item = true};
+  }
 
   void setup(const Blobs& bottom, const Blobs&) override {
     const Shape shape = is_shared() ? Shape{} : Shape{bottom[0]->shape().size_or_one(1)};

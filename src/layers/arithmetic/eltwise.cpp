@@ -49,7 +49,8 @@ class EltwiseLayer : public Layer {
   OperatorTraits operator_traits() const override {
     return {.same_layout = true,
             .workspace = operation() == "MAX" ? count_ : 0,
-            .adds_bottoms = operation() == "SUM" && coeff(0) == 1 && coeff(1) == 1};
+            .adds_bottoms = operation() == "SUM" && coeff(0) == 1 && coeff(1) == 1,
+            .by_item = true};
   }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {
@@ -65,14 +66,15 @@ class EltwiseLayer : public Layer {
   }
 
   void forward(Recorder& recorder, const Ports& ports) const override {
+    const Index count = ports.top[0].count();
     float* const to = ports.top[0].data;
     for (int i = 1; i < std::ssize(ports.bottom); ++i) {
       const float *const a = i == 1 ? ports.bottom[0].data : to, *const b = ports.bottom[i].data;
       if (operation() == "SUM")
-        recorder.map(count_, WeightedSum{a, b, i == 1 ? coeff(0) : 1, coeff(i), to});
-      if (operation() == "PROD") recorder.map(count_, Multiply{a, b, to});
+        recorder.map(count, WeightedSum{a, b, i == 1 ? coeff(0) : 1, coeff(i), to});
+      if (operation() == "PROD") recorder.map(count, Multiply{a, b, to});
       if (operation() == "MAX")
-        recorder.map(count_, KeepLarger{a, b, float(i), to, ports.workspace});
+        recorder.map(count, KeepLarger{a, b, float(i), to, ports.workspace});
     }
   }
 

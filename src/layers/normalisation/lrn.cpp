@@ -2,7 +2,9 @@
 
 namespace caffe {
 
-// Sums along the middle axis of (outer, size, inner), over `reach` elements to each side.
+// Sums along the middle axis of (outer, size, inner), over `reach` elements to each side. With a
+// known reach, the CPU's loop over the elements can use vectors.
+template <int KnownReach>
 struct NeighbourSums {
   CAFFE_KERNEL;
   Index size, inner, reach;
@@ -12,7 +14,8 @@ struct NeighbourSums {
   CAFFE_INLINE void operator()(Index, Index outer, Index i) const {
     const float* const row = from + outer * size * inner;
     float total = row[i];
-    for (Index distance = inner; distance <= reach * inner; distance += inner) {
+    for (Index step = 1; step <= (KnownReach ? KnownReach : reach); ++step) {
+      const Index distance = step * inner;
       total += (i >= distance ? row[i - distance] : 0) +
                (i + distance < size * inner ? row[i + distance] : 0);
     }
@@ -32,7 +35,10 @@ struct Response {
   const float* sums;  // of the neighbours' squares
 
   CAFFE_INLINE float base(Index i) const { return k + alpha * sums[i]; }
-  CAFFE_INLINE float factor(Index i) const { return powf(base(i), -beta); }
+  CAFFE_INLINE float factor(Index i) const {
+    // The default needs no logarithm.
+    return beta == 0.75f ? 1 / sqrtf(base(i) * sqrtf(base(i))) : powf(base(i), -beta);
+  }
 };
 
 struct Respond {
@@ -71,7 +77,7 @@ class LRNLayer : public Layer {
   TypeTraits type_traits() const override { return {.keeps_positions = true}; }
   LayerTraits traits() const override { return {.in_place = true}; }
   OperatorTraits operator_traits() const override {
-    return {.same_layout = true, .workspace = count_};
+    return {.same_layout = true, .workspace = count_, .by_item = true};
   }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {
@@ -83,23 +89,26 @@ class LRNLayer : public Layer {
 
   void forward(Recorder& recorder, const Ports& ports) const override {
     const Port& bottom = ports.bottom[0];
-    float* const squares = recorder.scratch(count_);
-    recorder.map(count_, Squares{bottom.data, squares});
+    float* const squares = recorder.scratch(bottom.count());
+    recorder.map(bottom.count(), Squares{bottom.data, squares});
     sum_neighbours(recorder, bottom, squares, ports.workspace);
-    recorder.map(count_, Respond{response(ports), bottom.data, ports.top[0].data}, 1, 4);
+    recorder.map(bottom.count(), Respond{response(ports), bottom.data, ports.top[0].data}, 1, 4);
   }
 
   void backward(Recorder& recorder, const Ports& ports) const override {
     const Port &bottom = ports.bottom[0], &top = ports.top[0];
     if (!bottom.wants_gradient) return;
-    float *const each = recorder.scratch(count_), *const sums = recorder.scratch(count_);
-    recorder.map(count_, ResponseSensitivity{response(ports), top.data, top.diff, each});
+    float *const each = recorder.scratch(bottom.count()), *const sums =
+                                                              recorder.scratch(bottom.count());
+    recorder.map(bottom.count(), ResponseSensitivity{response(ports), top.data, top.diff, each});
     sum_neighbours(recorder, bottom, each, sums);
-    recorder.map(count_,
+    recorder.map(bottom.count(),
                  ResponseGradient{response(ports), bottom.data, top.diff, sums, bottom.diff}, 1, 4);
   }
 
  private:
+  static constexpr int kUsualReach = 2;  // of the default local_size
+
   const Params& own() const { return params().message("lrn_param"); }
   bool across_channels() const { return own().string("norm_region") == "ACROSS_CHANNELS"; }
 
@@ -114,11 +123,14 @@ class LRNLayer : public Layer {
     const Input view = port.read_data();
     const auto along = [&](Index size, Index inner, const float* source, float* target) {
       const Index reach = min(own().integer("local_size") / 2, size - 1);
-      recorder.map(Extent{1, count_ / (size * inner), size * inner},
-                   NeighbourSums{size, inner, reach, source, target}, 1, 4);
+      const Extent extent{1, port.count() / (size * inner), size * inner};
+      reach == kUsualReach
+          ? recorder.map(extent, NeighbourSums<kUsualReach>{size, inner, reach, source, target}, 1,
+                         4)
+          : recorder.map(extent, NeighbourSums<0>{size, inner, reach, source, target}, 1, 4);
     };
     if (across_channels()) return along(view.channels, view.channel_stride, from, to);
-    float* const rows = recorder.scratch(count_);
+    float* const rows = recorder.scratch(port.count());
     along(port.shape[3], view.pixel_stride, from, rows);
     along(port.shape[2], view.pixel_stride * port.shape[3], rows, to);
   }

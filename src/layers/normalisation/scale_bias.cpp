@@ -1,5 +1,6 @@
 #include "caffe/channelwise.hpp"
 #include "caffe/filler.hpp"
+#include "ops/scale_items.hpp"
 
 namespace caffe {
 
@@ -12,7 +13,12 @@ class BroadcastLayer : public Layer {
   OperatorTraits operator_traits() const override {
     return {.any_layout = by_channel_,
             .absorbs_rectifiers = by_channel_,
-            .scales_channels = by_channel_ && scales()};
+            .scales_channels = by_channel_ && scales(),
+            .by_item = by_channel_};
+  }
+
+  OperatorPtr lower() const override {
+    return by_item_and_channel_ ? std::make_shared<ScaleItems>(1) : Layer::lower();
   }
 
   void setup(const Blobs& bottom, const Blobs&) override {
@@ -42,13 +48,15 @@ class BroadcastLayer : public Layer {
     items_ = input.count(0, axis);
     geometry_ = {operand.count(), input.count(end)};
     by_channel_ = bottom.size() == 1 && axis == 1 && end == 2;
+    by_item_and_channel_ =
+        scales() && blobs().empty() && axis == 0 && end >= 2 && operand.count(2) == 1;
     top[0]->reshape_like(*bottom[0]);
   }
 
   void forward(Recorder& recorder, const Ports& ports) const override {
     const auto [scale, shift] = operands(ports);
-    apply(recorder, ports.bottom[0].read_data(geometry_), scale, shift,
-          ports.top[0].write_data(geometry_));
+    apply(recorder, by_channel_ ? ports.top[0].shape[0] : items_,
+          ports.bottom[0].read_data(geometry_), scale, shift, ports.top[0].write_data(geometry_));
   }
 
   void backward(Recorder& recorder, const Ports& ports) const override {
@@ -64,7 +72,7 @@ class BroadcastLayer : public Layer {
                                            : recorder.accumulator(operand->diff)});
     }
     if (bottom.wants_gradient)
-      apply(recorder, gradient, scale, nullptr, bottom.write_diff(geometry_));
+      apply(recorder, items_, gradient, scale, nullptr, bottom.write_diff(geometry_));
   }
 
  private:
@@ -77,16 +85,16 @@ class BroadcastLayer : public Layer {
     return {first, own().flag("bias_term") ? &ports.param.back() : nullptr};
   }
 
-  void apply(Recorder& recorder, Input from, const Port* scale, const Port* shift,
+  void apply(Recorder& recorder, Index items, Input from, const Port* scale, const Port* shift,
              Epilogue to) const {
     map_pixels(
-        recorder, items_, geometry_, to.tensor,
+        recorder, items, geometry_, to.tensor,
         Affine{from, nullptr, scale ? scale->data : nullptr, shift ? shift->data : nullptr, to});
   }
 
   Index items_ = 0;
   Port::Geometry geometry_{};
-  bool by_channel_ = false;
+  bool by_channel_ = false, by_item_and_channel_ = false;
 };
 
 class ScaleLayer : public BroadcastLayer {

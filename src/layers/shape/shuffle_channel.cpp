@@ -25,7 +25,7 @@ class ShuffleChannelLayer : public Layer {
  public:
   TypeTraits type_traits() const override { return {.keeps_positions = true}; }
   OperatorTraits operator_traits() const override {
-    return {.any_layout = true, .absorbs_rectifiers = true};
+    return {.any_layout = true, .absorbs_rectifiers = true, .by_item = true};
   }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {

@@ -2,10 +2,27 @@
 
 namespace caffe {
 
+// Copies a box of pixels between images of any layout.
+struct CopyPixels {
+  CAFFE_KERNEL;
+  Input from;
+  Tensor<float> to;
+  Index from_width, to_width;
+
+  template <int L>
+  CAFFE_INLINE void at(Index item, Index y, Index x, Index c) const {
+    to.store(item, y * to_width + x, c, from.load<L>(item, y * from_width + x, c));
+  }
+};
+
+#ifndef CAFFE_DEVICE_CODE
+
 // Slice and Concat move the same runs of floats between a whole and its pieces.
 class PiecewiseLayer : public Layer {
  public:
-  OperatorTraits operator_traits() const override { return {.same_layout = axis_ <= 1}; }
+  OperatorTraits operator_traits() const override {
+    return {.any_layout = cuts_images_, .same_layout = axis_ <= 1, .by_item = axis_ > 0};
+  }
 
  protected:
   enum Direction { kToPieces, kToWhole };
@@ -13,6 +30,7 @@ class PiecewiseLayer : public Layer {
   void choose_axis(const Params& own, const char* old_field, const Shape& shape) {
     require(!own.has("axis") || !own.has(old_field), "give axis or ", old_field, ", not both");
     axis_ = shape.axis(own.integer(own.has(old_field) ? old_field : "axis"));
+    cuts_images_ = shape.axes() == 4 && axis_ > 1;
   }
 
   // The meaning of channels after moving to or from position `offset` on the axis.
@@ -25,22 +43,44 @@ class PiecewiseLayer : public Layer {
 
   void move(Recorder& recorder, const Port& whole, const std::vector<Port>& pieces,
             float* Port::* side, Direction direction, bool only_wanted = false) const {
+    if (cuts_images_) return move_pixels(recorder, whole, pieces, side, direction, only_wanted);
     const Index pixels = whole.data_channels_last && axis_ == 1 ? whole.shape.count(2) : 1;
-    const Index rows = whole.shape.count(0, axis_) * pixels,
-                stride = whole.shape.count(axis_) / pixels;
+    const auto length_of = [&](const Port& port) { return port.shape.count(axis_) / pixels; };
+    const auto stride_of = [&](const Port& port) {
+      return port.data_stride ? port.data_stride : length_of(port);
+    };
     float* place = whole.*side;
     for (const Port& piece : pieces) {
-      const Index length = piece.shape.count(axis_) / pixels;
-      if (!only_wanted || piece.wants_gradient) {
-        recorder.copy_rows(rows, length,
-                           direction == kToPieces ? CopyRows{place, stride, piece.*side, length}
-                                                  : CopyRows{piece.*side, length, place, stride});
+      if ((!only_wanted || piece.wants_gradient) && piece.*side != place) {
+        recorder.copy_rows(whole.shape.count(0, axis_) * pixels, length_of(piece),
+                           direction == kToPieces
+                               ? CopyRows{place, stride_of(whole), piece.*side, stride_of(piece)}
+                               : CopyRows{piece.*side, stride_of(piece), place, stride_of(whole)});
       }
-      place += length;
+      place += length_of(piece);
     }
   }
 
   int axis_ = 1;
+
+ private:
+  void move_pixels(Recorder& recorder, const Port& whole, const std::vector<Port>& pieces,
+                   float* Port::* side, Direction direction, bool only_wanted) const {
+    const auto view = [&](const Port& port) {
+      return (side == &Port::data ? port.write_data() : port.write_diff()).tensor;
+    };
+    Tensor<float> place = view(whole);
+    for (const Port& piece : pieces) {
+      const CopyPixels copy =
+          direction == kToPieces
+              ? CopyPixels{place.readonly(), view(piece), whole.shape[3], piece.shape[3]}
+              : CopyPixels{view(piece).readonly(), place, piece.shape[3], whole.shape[3]};
+      if (!only_wanted || piece.wants_gradient) recorder.map_channels(piece.sites(), copy.to, copy);
+      place.data += piece.shape[axis_] * whole.shape.count(axis_ + 1) * place.pixel_stride;
+    }
+  }
+
+  bool cuts_images_ = false;
 };
 
 class SliceLayer : public PiecewiseLayer {
@@ -81,6 +121,11 @@ class SliceLayer : public PiecewiseLayer {
 class ConcatLayer : public PiecewiseLayer {
  public:
   LayerTraits traits() const override { return {.bottoms = {1, Arity::kAny}}; }
+  OperatorTraits operator_traits() const override {
+    OperatorTraits traits = PiecewiseLayer::operator_traits();
+    traits.joins_channels = axis_ == 1;
+    return traits;
+  }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {
     Shape shape = bottom[0]->shape();
@@ -112,5 +157,7 @@ class ConcatLayer : public PiecewiseLayer {
 
 REGISTER_LAYER_CLASS(Slice);
 REGISTER_LAYER_CLASS(Concat);
+
+#endif
 
 }  // namespace caffe

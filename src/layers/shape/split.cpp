@@ -9,7 +9,7 @@ class SplitLayer : public Layer {
   }
   LayerTraits traits() const override { return {.tops = {1, Arity::kAny}}; }
   OperatorTraits operator_traits() const override {
-    return {.same_layout = true, .copies_data = true};
+    return {.same_layout = true, .copies_data = true, .by_item = true};
   }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {

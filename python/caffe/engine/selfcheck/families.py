@@ -195,7 +195,7 @@ FAMILIES: Sequence[Family] = (
     ),
     Family(
         "shapes and arithmetic",
-        r"layers/(arithmetic|shape|vision)|CopyRows",
+        r"layers/(arithmetic|shape|vision)|CopyRows|ops/scale_items",
         _of(
             *(_layer("Eltwise", _ROWS, _ROWS, operation=kind) for kind in ("PROD", "MAX")),
             _layer("Eltwise", _ROWS, _ROWS, coeff=[2, -1]),
@@ -206,6 +206,7 @@ FAMILIES: Sequence[Family] = (
             _layer("BatchReindex", _ROWS, Labels((7,), 5)),
             _layer("Tile", _IMAGE, axis=2, tiles=3),
             _layer("Im2col", _IMAGE, kernel_size=2, stride=2, pad=1),
+            _layer("Concat", _IMAGE, _IMAGE, axis=3),
             _layer("Axpy", (3, 12), _IMAGE, _IMAGE),
             _layer("Permute", _IMAGE, order=[2, 0, 3, 1]),
             _layer("ShuffleChannel", _IMAGE, group=3),
