@@ -24,6 +24,7 @@ SUITES = (
     "stock",
     "latency",
     "runtimes",
+    "predicting",
     "layers",
     "sources",
     "startup",
@@ -49,6 +50,8 @@ def main() -> None:
     parser.add_argument(
         "--peers", metavar="PYTHON", help="with OpenCV 4 and OpenVINO, for runtimes"
     )
+    parser.add_argument("--photos", metavar="DIR", help="for predicting")
+    parser.add_argument("--files", type=int, nargs="+", default=[10, 5000], help="for predicting")
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     parser.add_argument("--stages", action="store_true", help="also time each stage of the plan")
     options = parser.parse_args()

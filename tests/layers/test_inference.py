@@ -43,7 +43,7 @@ def test_a_fused_convolution_of_random_shape(device, seed):
     channels, outputs = (int(rng.integers(17 if kind == "squares" else 1, 75)) for _ in "io")
     kernel = int(rng.choice({"direct": [1, 1, 2, 7], "squares": [3], "depthwise": [3, 3, 5]}[kind]))
     stride = 1 if kind == "squares" else int(rng.integers(1, 3))
-    pad, group = int(rng.integers(kernel // 2 + 1)), channels if kind == "depthwise" else 1
+    pad, group = int(rng.integers(kernel)), channels if kind == "depthwise" else 1
     x = rng.normal(0, 4, (rng.choice([1, 2, 7]), channels, *rng.integers(kernel, 24, 2)))
     outputs, (gate, gated) = outputs if group == 1 else group, GATES[rng.choice(list(GATES))]
 

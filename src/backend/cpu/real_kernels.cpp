@@ -242,6 +242,7 @@ CAFFE_INLINE void run(const SquaresJob& job, Index unit) {
 template <int L, int Kernel, int Stride, int Width>
 __attribute__((noinline, flatten)) void depthwise_row(const DepthwiseJob& job, Index unit) {
   constexpr int kSources = (Width - 1) * Stride + Kernel;
+  constexpr int kBorder = DepthwiseJob::most_pad(Kernel, Stride);
   const Index item = unit / job.rows.output, y = unit % job.rows.output;
   const Index channels = job.source.channels, step = job.source.pixel_stride;
   const Range rows = job.rows.inputs_of(y), taps = job.rows.taps_of(y, false);
@@ -260,8 +261,7 @@ __attribute__((noinline, flatten)) void depthwise_row(const DepthwiseJob& job, I
         Array<Pack<L>, Kernel> own;
         each_of<Kernel>([&](int k) { own[k] = Pack<L>::load(weights + k * channels); });
         each_of<kSources>([&](auto j) {
-          if ((j < Kernel / 2 && left + j < 0) || (j >= kSources - Kernel / 2 && j >= right))
-            return;
+          if ((j < kBorder && left + j < 0) || (j >= kSources - kBorder && j >= right)) return;
           const Pack<L> value = Pack<L>::load(sources + j * step);
           each_of<Kernel>([&](auto k) {
             constexpr int kAt = j - k;

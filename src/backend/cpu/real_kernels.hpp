@@ -62,6 +62,9 @@ struct DepthwiseJob {
   Axis rows, columns;
   const float* weights;  // by tap, then channel
   Index tile_width;
+
+  // Nets from TensorFlow pad a strided layer further, and then cut its first row and column.
+  static constexpr int most_pad(int kernel, int stride) { return kernel / 2 + stride - 1; }
 };
 
 // A unit is a row of targets. No window is empty.

@@ -172,7 +172,7 @@ bool record_depthwise(Recorder& recorder, const Correlation& product) {
   if (!target || shape.window.transposed || !is_flat_image(shape.window) ||
       product.source.channel_stride != 1 || shape.groups < max(kernels().lanes / 2, 4) ||
       (columns.kernel != 3 && columns.kernel != 5) || columns.stride > 2 ||
-      columns.pad > columns.kernel / 2 || columns.pad < 0)
+      columns.pad > DepthwiseJob::most_pad(int(columns.kernel), int(columns.stride)))
     return false;
   // A tile costs about as much as two more targets, and the last may overlap its neighbour.
   const Index width = std::ranges::min(DepthwiseJob::kWidths.items, {}, [&](Index tile) {
