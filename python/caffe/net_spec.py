@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from caffe._core import Error, layer_types
+from caffe.data import arrays
 from caffe.proto import Message, caffe_pb2
 from caffe.support.errors import at_place, suggestion
 
@@ -104,6 +105,12 @@ class Function:
                 raise TypeError(f"bottom {index} of {type_name} is a {type(bottom).__name__}")
         self.type_name, self.inputs, self.params = type_name, inputs, params
         self.ntop: int = params.pop("ntop", 1)
+        if type_name == "Data" and isinstance(
+            given := params.get("source"), tuple | list | np.ndarray
+        ):
+            each = [given] if isinstance(given, np.ndarray) else given
+            self._arrays = arrays.gather({f"array {i}": values for i, values in enumerate(each)})
+            params["source"] = arrays.source_for(self._arrays)
         self.in_place: bool = params.pop("in_place", False)
         self.tops = tuple(Top(self, n) for n in range(self.ntop))
 

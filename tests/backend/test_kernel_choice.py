@@ -81,7 +81,7 @@ def test_both_axes_of_attention_share_their_kernels():
 @pytest.mark.parametrize(("kind", "shape", "kernel", "expected"), [
     ("QuaternionConvolution", (8, 128, 20, 20), 3, ["CorrelationJob, quaternion, Winograd", "WeightGradientJob, quaternion, Winograd"]),
     ("Convolution", (1, 64, 100, 100), 3, ["CorrelationJob, real, Winograd, in bands"]),
-    ("Convolution", (8, 64, 20, 20), 1, ["CorrelationJob, real, direct", "WeightGradientJob, real, direct"]),
+    ("Convolution", (8, 64, 20, 20), 1, ["DirectJob", "WeightGradientJob, real, direct"]),
 ])  # fmt: skip
 def test_the_cpu_gets_its_kernels(kind, shape, kernel, expected):
     names = kernels_for(_core.cpu_backend(2), kind, shape, num_output=64, kernel_size=kernel)

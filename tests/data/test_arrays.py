@@ -151,3 +151,8 @@ def test_bad_files_are_named():
     for source, cause in (("cut.npz", "cut short"), (write("t.npy", "1,2"), "not a NumPy file"), ("no.npz", "cannot read"), ("x.npy", "2 tops, but each record has only 1")):  # fmt: skip
         with pytest.raises(caffe.Error, match=cause):
             reading(source)
+
+
+def test_a_spec_takes_the_arrays_themselves():
+    net = reading((np.eye(4), [3, 2, 1, 0]))
+    assert (net.forward()["data"] == np.eye(4)).all() and net.blobs["label"].data[0] == 3

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -106,6 +107,12 @@ def test_every_form_of_a_picture_gives_the_same_result(rng):
     grey = Image.open(file).convert("L")
     grey.save("grey.png")
     assert (model.predict([grey, np.asarray(grey)]) == model.predict("grey.png")).all()
+    assert (pickle.loads(pickle.dumps(model)).predict(file) == expected).all()
+    assert (
+        main(["predict", "--weights=m/snapshots/model_best.caffemodel", file, "--out=a.npz"]) == 0
+    )
+    with np.load("a.npz") as stored:
+        assert stored["files"] == [file] and (stored[model.outputs[0]] == expected).all()
     assert model.predict([]).shape == (0, 3)
     photos("some", rng, 2, classes=CLASSES[1:])
     assert model.evaluate("some")["accuracy"] == 1

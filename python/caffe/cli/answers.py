@@ -42,7 +42,7 @@ class Answers:
     def cells(self, index: int, outputs: dict[str, Array]) -> Iterator[Sequence[Any]]:
         count = sum(values.size for values in outputs.values())
         if count > MOST_COLUMNS or len(self.header) not in (0, 1 + count):
-            raise Error("the output is too large, or too varied, for a table. Give --out FILE.npy")
+            raise Error("the output is too large, or too varied, for a table. Give --out FILE.npz")
         self.header = self.header or ["file"] + [
             f"{name}[{i}]" if values.size > 1 else name
             for name, values in outputs.items()

@@ -27,6 +27,7 @@ from caffe.support.errors import suggestion
 
 _SWITCHES = ("gray", "shuffle", "check_size", "encoded")
 _UPGRADES = ("upgrade_net_proto_text", "upgrade_net_proto_binary", "upgrade_solver_proto_text")
+_NOT_FLAGS = ("folder", "paths", "run", "verb")
 _EFFECTS = ("stop", "snapshot", "none")
 
 # Caffe accepts each of these with each of its verbs.
@@ -108,7 +109,9 @@ def _add_reports(verb: Callable[..., argparse.ArgumentParser]) -> None:
 def _add_predict(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
     command.add_argument("paths", nargs="+", metavar="PATH", help="images, folders or .npy files")
     command.add_argument("--top", type=int, default=1, metavar="K", help="classes for each file")
-    command.add_argument("--out", type=Path, metavar="FILE", help="a .csv or .npy (default: print)")
+    command.add_argument(
+        "--out", type=Path, metavar="FILE", help="a .csv, .npy or .npz (default: print)"
+    )
     command.add_argument("--threshold", type=float, default=0.5, help="for boxes (default: 0.5)")
     command.add_argument(
         "--draw", type=Path, metavar="DIR", help="draw the results on the pictures"
@@ -265,7 +268,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if extra:
         hint = ". Files follow a flag, such as --solver or --model"
         if extra[0].startswith("-"):
-            flags = (f"--{flag}" for flag in vars(options))
+            flags = (f"--{flag}" for flag in vars(options) if flag not in _NOT_FLAGS)
             hint = (
                 suggestion(extra[0].partition("=")[0], flags)
                 or f". See caffe {options.verb} --help"

@@ -16,11 +16,14 @@ from caffe.cli import drawing
 from caffe.cli.answers import Answers, answers_for
 from caffe.cli.devices import choose_device
 from caffe.cli.model_flags import open_model
+from caffe.models.feeding import Items
 from caffe.models.model import Model
 from caffe.models.passes import Rows
 from caffe.support.files import replacing
 from caffe.support.logs import LogStream
 from caffe.support.tables import csv_rows
+
+_ARRAYS = (".npy", ".npz")
 
 Batches = Iterator[tuple[Sequence[int], Rows]]
 
@@ -39,13 +42,23 @@ def _with_bar(batches: Batches, total: int) -> Batches:
             yield indices, results
 
 
-def _write_array(model: Model, batches: Batches, file: IO[bytes]) -> None:
-    if model.finds_boxes:
-        raise Error("a detector's boxes go in a .csv file")
-    parts = [np.asarray(values) for _, results in batches for values in results.values()]
-    if len(model.outputs) > 1 or len({part.shape[1:] for part in parts}) > 1:
-        raise Error("an .npy file takes one output of one shape. Use Model.predict in Python")
-    np.save(file, np.concatenate(parts))
+def _write_arrays(
+    model: Model, items: Items, batches: Batches, file: IO[bytes], alone: bool
+) -> None:
+    """An .npy file of the one output, or an .npz file of each and of the items' names."""
+    if model.finds_boxes or (alone and len(model.outputs) > 1):
+        raise Error(
+            f"this model's results go in {'a .csv' if model.finds_boxes else 'an .npz'} file"
+        )
+    parts = [results for _, results in batches]
+    try:
+        arrays = {name: np.concatenate([part[name] for part in parts]) for name in model.outputs}
+    except ValueError:
+        raise Error("the results differ in shape. Use --draw, or Model.predict in Python") from None
+    if alone:
+        np.save(file, arrays[model.outputs[0]])
+    else:
+        np.savez(file, **{"files": np.array(items.names)} | arrays)  # type: ignore[arg-type]
 
 
 def _write_table(answers: Answers, batches: Batches, file: IO[bytes]) -> None:
@@ -71,7 +84,7 @@ def predict(options: argparse.Namespace) -> None:
     if options.top < 1:
         raise Error(f"--top must be at least 1, not {options.top}")
     out = options.out
-    if out and out.is_file() and out.suffix.lower() not in (".csv", ".npy", ".txt"):
+    if out and out.is_file() and out.suffix.lower() not in (".csv", ".txt", *_ARRAYS):
         raise Error(f"{out} exists, and is no table. Give --out a name that ends in .csv")
     if out and out.exists() and any(Path(x).exists() and out.samefile(x) for x in options.paths):
         raise Error(f"{out} is one of the inputs")
@@ -79,7 +92,7 @@ def predict(options: argparse.Namespace) -> None:
     model = open_model(options)
     is_paired = len(model.inputs) > 1
     inputs = model.items(*(options.paths if is_paired else [options.paths]))
-    items, failures, in_array = inputs[0], list[Error](), out and out.suffix.lower() == ".npy"
+    items, failures, in_array = inputs[0], list[Error](), out and out.suffix.lower() in _ARRAYS
 
     def report(error: Error) -> None:
         failures.append(error)
@@ -93,7 +106,7 @@ def predict(options: argparse.Namespace) -> None:
         batches = _with_bar(batches, len(items))
     with replacing(out) if out else _printing(has_bar and sys.stdout.isatty()) as file:
         if in_array:
-            _write_array(model, batches, file)
+            _write_arrays(model, items, batches, file, out.suffix.lower() == ".npy")
         else:
             _write_table(answers, batches, file)
     if out:

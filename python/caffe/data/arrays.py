@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -42,17 +43,13 @@ class ArraySet:
         return None if (last != np.floor(last)).any() else last.ravel()
 
 
-_lent: dict[str, ArraySet] = {}
+_lent = WeakValueDictionary[str, ArraySet]()
 
 
-@contextmanager
-def lending(arrays: ArraySet) -> Iterator[str]:
-    """A `source` for these arrays, which nets can open until the block ends."""
+def source_for(arrays: ArraySet) -> str:
+    """A Data layer's `source`, which nets can open for as long as these arrays are held."""
     _lent[source := _LENT_PREFIX + secrets.token_hex(8)] = arrays
-    try:
-        yield source
-    finally:
-        del _lent[source]
+    return source
 
 
 def is_source(source: str) -> bool:
@@ -259,7 +256,7 @@ def read_npz(
 def read(source: str, part: str, tops: Sequence[str], chosen: Sequence[str]) -> ArraySet:
     if source.startswith(_LENT_PREFIX):
         if source not in _lent:
-            raise Error("its arrays were in the memory of an earlier run. Give them again")
+            raise Error("its arrays are no longer in memory. Keep the NetSpec that has them")
         return _lent[source]
     if source.lower().endswith(".npz"):
         return read_npz(source, part, tops, chosen)

@@ -28,6 +28,11 @@ def is_name(text: str) -> bool:
     return text in NAMES or (family and not Path(text).exists())
 
 
+def require_name(name: str) -> None:
+    if name not in NAMES:
+        raise Error(f'unknown model "{name}"{suggestion(name, NAMES) or ". See caffe new --list"}')
+
+
 def build(
     name: str,
     init: str | None = None,
@@ -42,8 +47,7 @@ def build(
     recipe: str | None = None,
 ) -> Project:
     """The nets and solver of a model such as "mnist/FQReLU-QIP-1" or "imagenet/repaa-26"."""
-    if name not in NAMES:
-        raise Error(f'unknown model "{name}"{suggestion(name, NAMES) or ". See caffe new --list"}')
+    require_name(name)
     for (setting, (least, most)), value in zip(
         _LIMITS.items(), (epochs, classes, image_size, batch_size), strict=True
     ):
@@ -61,11 +65,12 @@ def build(
     if data and classes and classes < images.classes:
         raise Error(f"{data} has {images.classes} classes, more than --classes {classes}")
     images = replace(images, classes=classes or images.classes)
+    if recipe == "modern" and (name not in MODELS or images.counts[0] < recipes.FEW_IMAGES):
+        batch_size = batch_size or recipes.BATCH
     if name in MODELS:
         project = qcnn.build(name, images, epochs, image_size, batch_size, init, augment)
     else:
-        batch = batch_size or (recipes.BATCH if recipe == "modern" else None)
-        project = imagenet.build(name, images, epochs, image_size, batch, cosine)
+        project = imagenet.build(name, images, epochs, image_size, batch_size, cosine)
     project.train_test.name = project.deploy.name = name
     if recipe == "modern":
         recipes.modernise(project, images)

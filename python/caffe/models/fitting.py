@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from caffe._core import Error
 from caffe.data import arrays, sources
 from caffe.engine.net_source import NetSource, description_of
@@ -38,10 +40,10 @@ def _usual_solver(fields: Mapping[str, Any]) -> Message:
 
 
 class _Data:
-    """Lends arrays to the nets under a source's name, for as long as `stack` lasts."""
+    """Holds arrays, and gives the nets sources for them."""
 
-    def __init__(self, stack: ExitStack, net: Message | None, classes: Sequence[str]) -> None:
-        self._stack, self._net, self.classes = stack, net, list(classes)
+    def __init__(self, net: Message | None, classes: Sequence[str]) -> None:
+        self._net, self.classes, self._held = net, list(classes), list[arrays.ArraySet]()
 
     def sources(self, given: Sequence[Any]) -> tuple[str, str | None]:
         """For training, and for testing if the data has such a part."""
@@ -54,7 +56,8 @@ class _Data:
                 binding.by_name(["x", "y"], given), self.classes, are_pictures=True
             )
         self.classes = stored.classes
-        return self._stack.enter_context(arrays.lending(stored)), None
+        self._held.append(stored)
+        return arrays.source_for(stored), None
 
 
 def _epoch_length(net: Message, solver: Message) -> int:
@@ -76,7 +79,9 @@ def _train(solver: Solver) -> None:
 
 def fit(
     net: NetSource,
-    *data: Any,
+    x: Any,
+    y: Any = None,
+    *more: Any,
     epochs: int = 10,
     batch_size: int | None = None,
     validation: Any = None,
@@ -90,23 +95,26 @@ def fit(
 
     `net` is a NetSpec, a NetParameter or a prototxt with a loss, or the name of a ready-made model
     such as "imagenet/resnet-18", which is fitted to the data and trained by its `recipe`.
-    `data` is an array for each input, in order or in a dict, or else one folder, named set or .npz
-    file. Labels may be names. `validation` is a share to hold out, or more such data in a tuple.
+    `x`, `y` and `more` are an array for each input, in order or in a dict, or else `x` is a folder,
+    a named set or an .npz file. Labels may be names. `validation` is a share to hold out, or more
+    such data in a tuple.
     `transform` sets fields of transform_param, such as mirror or mixup_alpha.
 
     Other keywords are solver fields: type, base_lr, weights, ema_decay, keep_best, patience and so
     on. Files are kept only under a snapshot_prefix.
     """
-    if not isinstance(epochs, int) or epochs < 1:
+    if not isinstance(epochs, int | np.integer) or epochs < 1:
         raise Error(f"epochs must be a whole number from 1 up, not {epochs}")
-    share = validation if isinstance(validation, float | int) else 0
+    share = float(validation) if isinstance(validation, float | int | np.floating) else 0
     is_named = isinstance(net, str) and builders.is_name(net)
-    if recipe and not is_named:
+    if is_named:
+        builders.require_name(str(net))
+    elif recipe:
         raise Error("a recipe is for a ready-made model. Give solver fields and a transform")
     param = None if is_named else description_of(net).param
     with ExitStack() as stack, only_warnings():
-        lender = _Data(stack, param, classes)
-        training, testing = lender.sources(data)
+        lender = _Data(param, classes)
+        training, testing = lender.sources([x] if y is None else [x, y, *more])
         if not share and validation:
             held = validation if isinstance(validation, tuple | list) else [validation]
             testing = next(filter(None, lender.sources(held)[::-1]))

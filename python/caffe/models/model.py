@@ -1,5 +1,6 @@
 """A trained model: a net, its weights, and how data is prepared for it."""
 
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -13,6 +14,7 @@ from caffe.engine import device, prediction
 from caffe.engine.description import Description
 from caffe.engine.net import TEST, Net
 from caffe.engine.scoring import Tally
+from caffe.engine.trained import read as read_trained
 from caffe.engine.weights import load_weights
 from caffe.export import export
 from caffe.models import exporting, feeding, labelled
@@ -48,7 +50,7 @@ class Model:
         self, trained: Message, weights: Sequence[StrPath], origin: str, exact: bool = True
     ) -> None:
         """`trained` is a TrainedModel. If `exact`, batches are as large as its net states."""
-        self.trained, self._origin = trained, origin
+        self.trained, self._origin, self._exact = trained, origin, exact
         layers, self.outputs = prediction.predicting(trained.net.layer)
         if not any(layer.type == "Input" for layer in layers):
             raise Error(f"{origin}: the net has no Input that its predictions depend on")
@@ -74,6 +76,9 @@ class Model:
         if names and self.takes_any_batch and shape[1:2] != (len(names),):
             raise Error(f"there are {len(names)} class names, but the model gives {shape[1:]}")
         self.trained.class_name[:] = map(str, names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (b"".join(self.net.serialised()), self._origin, self._exact)
 
     def __repr__(self) -> str:
         def shapes(names: Sequence[str]) -> str:
@@ -184,3 +189,10 @@ class Model:
         net, about = exporting.with_preprocessing(self), exporting.about(self)
         with self._lock:
             return export(net, self.net, format, path, about=about, **options)
+
+
+def _unpickled(content: bytes, origin: str, exact: bool) -> Model:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        return Model(read_trained(file.name), [file.name], origin, exact)

@@ -4,7 +4,7 @@ from caffe.models.images import Images
 from caffe.models.project import Project
 
 RECIPES = ("paper", "modern")
-BATCH = 32
+BATCH, FEW_IMAGES = 32, 10_000
 
 
 def modernise(project: Project, images: Images) -> None:
