@@ -29,7 +29,10 @@ _OWN_FIELD = {
     "QuaternionDeconvolution": "convolution_param",
     "PHMConvolution": "convolution_param",
     "QuaternionDropout": "dropout_param",
+    "QuaternionGRU": "quaternion_recurrent_param",
+    "QuaternionLSTM": "quaternion_recurrent_param",
     "QuaternionPooling": "pooling_param",
+    "QuaternionRNN": "quaternion_recurrent_param",
     "QFC": "inner_product_param",
     "QIP": "inner_product_param",
 }

@@ -3,7 +3,7 @@
 namespace caffe {
 
 struct Distribution {
-  enum Kind { kUniform, kNormal, kQuaternionPolar };
+  enum Kind { kUniform, kNormal, kQuaternionPolar, kUnitQuaternion };
   Kind kind;
   float offset, scale;
   float density = 1;  // the chance of not being zero
@@ -22,15 +22,23 @@ struct DrawValues {
     const Random random = Random{cursor->seed}.fork(cursor->passes).fork(row);
     const Random own = random.fork(i);
     float value;
-    if (distribution.kind == Distribution::kQuaternionPolar) {
+    if (distribution.kind >= Distribution::kQuaternionPolar) {
       const int component = quotient(i, component_stride) & 3;
-      value = polar(random.fork(i - component * component_stride), component);
+      const Random whole = random.fork(i - component * component_stride);
+      value = distribution.kind == Distribution::kQuaternionPolar ? polar(whole, component)
+                                                                  : unit(whole, component);
     } else {
       value = distribution.kind == Distribution::kUniform ? own.uniform(0) : own.normal();
     }
     const bool kept = distribution.density >= 1 || own.uniform(2) < distribution.density;
     values[row * row_stride + i * element_stride] =
         kept ? distribution.offset + distribution.scale * value : 0;
+  }
+
+  // Uniform on the sphere: two circles, whose squared radii are uniform and add up to 1.
+  static CAFFE_INLINE float unit(Random random, int component) {
+    const float share = random.uniform(0), angle = 6.2831853f * random.uniform(1 + component / 2);
+    return sqrtf(component < 2 ? share : 1 - share) * (component % 2 ? sinf(angle) : cosf(angle));
   }
 
   // The study's Algorithm 1, with sigma = 1.
@@ -117,9 +125,15 @@ Distribution distribution_of(const std::string& type, const Params& params, cons
     const float fan = type == "qhe" ? fans.in : fans.in + fans.out;
     return {Distribution::kQuaternionPolar, 0, 1 / sqrtf(2 * fan), 1, params.flag("signed_axis")};
   }
+  if (type == "unitary") {
+    const Index length = fans.transposed ? shape.size_or_one(0) : shape.count(1);
+    require(length % (4 * max(fans.component_stride, 1)) == 0,
+            "the unitary filler needs whole quaternions, but the blob has shape ", shape);
+    return {Distribution::kUnitQuaternion, 0, 1};
+  }
   fail("unknown filler type \"", type,
-       "\". The fillers are qhe, qxavier, channelwise_he, channelwise_xavier, constant, uniform, "
-       "gaussian, xavier, msra, positive_unitball and bilinear");
+       "\". The fillers are qhe, qxavier, unitary, channelwise_he, channelwise_xavier, constant, "
+       "uniform, gaussian, xavier, msra, positive_unitball and bilinear");
 }
 
 }  // namespace

@@ -43,17 +43,20 @@ inline Window read_window(const Params& params, int axes) {
 }
 
 // Sets the window's sizes from those of its source side, and returns those of its target side.
-inline Shape fit_window(Window& window, const Shape& source) {
+// A transposed window's target may have an `output_padding` for each axis.
+inline Shape fit_window(Window& window, const Shape& source, const Shape& output_padding = {}) {
   Shape target;
   for (int a = 0; a < source.axes(); ++a) {
     Axis& axis = window.axes[kSpatialAxes - source.axes() + a];
     const Index reach = (axis.kernel - 1) * axis.dilation + 1;
     axis.input =
         window.transposed ? (source[a] - 1) * axis.stride + reach - 2 * axis.pad : source[a];
+    if (!output_padding.empty()) axis.input += output_padding[a];
     require(source[a] > 0 && axis.input > 0, "a bottom of size ", source, " leaves no pixels");
     require(reach <= axis.input + 2 * axis.pad, "the kernel spans ", reach,
             " pixels, more than the bottom, of size ", source, ", has with its padding");
-    axis.output = (axis.input + 2 * axis.pad - reach) / axis.stride + 1;
+    axis.output =
+        window.transposed ? source[a] : (axis.input + 2 * axis.pad - reach) / axis.stride + 1;
     target.push_back(window.transposed ? axis.input : axis.output);
   }
   return target;

@@ -19,6 +19,8 @@ class ConvolutionLayer : public ProductLayer {
 
     shape_.window = read_window(conv, spatial);
     shape_.window.transposed = is_transposed();
+    read_output_padding(conv, spatial);
+    read_product(conv, is_quaternion());
     Shape kernel;
     for (int a = kSpatialAxes - spatial; a < kSpatialAxes; ++a)
       kernel.push_back(shape_.window.axes[a].kernel);
@@ -50,12 +52,13 @@ class ConvolutionLayer : public ProductLayer {
             "a bottom of shape ", input, " does not fit weights of shape ", weights_);
     check_bottoms(bottom);
 
-    const Shape output = input.slice(0, axis_)
-                             .followed_by({shape_.groups * shape_.target_channels()})
-                             .followed_by(fit_window(shape_.window, input.slice(axis_ + 1)));
+    const Shape output =
+        input.slice(0, axis_)
+            .followed_by({shape_.groups * shape_.target_channels()})
+            .followed_by(fit_window(shape_.window, input.slice(axis_ + 1), output_padding_));
     for (const BlobPtr& blob : top) blob->reshape(output, {is_quaternion() && axis_ == 1});
     shape_.items = input.count(0, axis_);
-    operation_ = std::make_shared<Convolve>(shape_, axis_ == 1);
+    set_operation({shape_, axis_ == 1});
   }
 
  protected:
@@ -90,7 +93,19 @@ class ConvolutionLayer : public ProductLayer {
     }
   }
 
+  void read_output_padding(const Params& conv, int spatial) {
+    if (!conv.has("output_padding")) return;
+    require(is_transposed(), "output_padding is for Deconvolution and QuaternionDeconvolution");
+    output_padding_ = spatial_sizes(conv, "output_padding", "output_padding", spatial, 0);
+    for (int a = 0; a < spatial; ++a) {
+      const Axis& axis = shape_.window.axes[kSpatialAxes - spatial + a];
+      require(output_padding_[a] < max(axis.stride, axis.dilation), "output_padding ",
+              output_padding_[a], " must be less than the stride or the dilation");
+    }
+  }
+
   int axis_ = 1;
+  Shape output_padding_;
   Convolution shape_;
 };
 

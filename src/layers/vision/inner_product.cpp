@@ -13,6 +13,7 @@ class InnerProductLayer : public ProductLayer {
     outputs_ = num_output(ip);
     transposed_ = ip.flag("transpose");
     pixels_ = item.count(1);
+    read_product(ip, is_quaternion());
     create_parameters(ip, transposed_ ? Shape{inputs_, outputs_} : Shape{outputs_, inputs_},
                       {float(inputs_) / 4, float(outputs_), pixels_, transposed_}, default_filler(),
                       reals());
@@ -31,7 +32,7 @@ class InnerProductLayer : public ProductLayer {
     shape.window.axes[2] = {pixels, 1, pixels};
     const Index step = transposed_ ? outputs_ : 1;
     shape.filter = {is_quaternion(), channels, transposed_ ? 1 : inputs_, pixels * step, step};
-    operation_ = std::make_shared<Convolve>(shape, axis_ == 1);
+    set_operation({shape, axis_ == 1});
   }
 
  private:
