@@ -4,6 +4,11 @@
 
 namespace caffe {
 
+inline void require_window_size(const std::string& field, Index size, bool may_be_zero) {
+  require(size > 0 || may_be_zero, field, " must be positive");
+  require(size <= 1 << 24, field, ' ', size, " is over the limit of 2^24");
+}
+
 // A size for each of `axes` spatial axes, from a field such as `pad` or from `pad_h` and `pad_w`.
 // Without `fallback` the size is required.
 inline Shape spatial_sizes(const Params& params, const std::string& field, const std::string& stem,
@@ -21,10 +26,7 @@ inline Shape spatial_sizes(const Params& params, const std::string& field, const
   if (sizes.size() <= 1) sizes.assign(axes, sizes.empty() ? fallback : Index(sizes[0]));
   require(sizes.axes() == axes, "there are ", sizes.size(), ' ', field, " values for ", axes,
           " spatial axes");
-  for (const Index size : sizes) {
-    require(size > 0 || fallback == 0, field, " must be positive");
-    require(size <= 1 << 24, field, ' ', size, " is over the limit of 2^24");
-  }
+  for (const Index size : sizes) require_window_size(field, size, fallback == 0);
   return sizes;
 }
 

@@ -18,6 +18,7 @@ struct AxisWeights {
 };
 
 struct PoolWindow {
+  using ColumnWeights = AxisWeights;
   Axis rows, columns;
 
   // A global pool's window follows its input.
@@ -57,12 +58,56 @@ struct PoolWindow {
 
   CAFFE_INLINE Index input(Index y, Index x) const { return y * columns.input + x; }
   CAFFE_INLINE Index output(Index y, Index x) const { return y * columns.output + x; }
+  CAFFE_INLINE ColumnWeights column_weights() const { return AxisWeights::of(columns); }
 };
 
+// The same for a volume: its rows are planes, and its columns are the pixels of a plane.
+struct VolumeWindow {
+  Axis rows;
+  PoolWindow plane;
+
+  struct ColumnWeights {
+    AxisWeights rows, columns;
+
+    CAFFE_INLINE float at(Index pixel) const {
+      const Index width = columns.last + 1, row = quotient(pixel, width);
+      return rows.at(row) * columns.at(pixel - row * width);
+    }
+  };
+
+  template <class Visit>
+  CAFFE_INLINE void each_input(Index z, Index pixel, Visit visit) const {
+    const Range planes = rows.inputs_of(z);
+    const Index y = quotient(pixel, plane.columns.output), x = pixel - y * plane.columns.output;
+    for (Index k = planes.first; k < planes.first + planes.count; ++k)
+      plane.each_input(y, x, [&](Index i, Index j) { visit(k, plane.input(i, j)); });
+  }
+
+  template <class Visit>
+  CAFFE_INLINE void each_output(Index z, Index pixel, Visit visit) const {
+    const Range planes = rows.outputs_of(z);
+    const Index y = quotient(pixel, plane.columns.input), x = pixel - y * plane.columns.input;
+    for (Index k = planes.first; k < planes.first + planes.count; ++k)
+      plane.each_output(y, x, [&](Index i, Index j) { visit(k, plane.output(i, j)); });
+  }
+
+  CAFFE_INLINE Index input(Index z, Index pixel) const {
+    return plane.input(z * plane.rows.input, pixel);
+  }
+  CAFFE_INLINE Index output(Index z, Index pixel) const {
+    return plane.output(z * plane.rows.output, pixel);
+  }
+  CAFFE_INLINE ColumnWeights column_weights() const {
+    return {AxisWeights::of(plane.rows), plane.column_weights()};
+  }
+};
+
+template <class Windows>
 struct AveragePool {
   CAFFE_KERNEL;
-  PoolWindow window;
-  AxisWeights row_weights, column_weights;
+  Windows window;
+  AxisWeights row_weights;
+  typename Windows::ColumnWeights column_weights;
   Input from;
   Epilogue to;
 
@@ -96,10 +141,12 @@ struct PixelsOfItem {
   }
 };
 
+template <class Windows>
 struct AveragePoolGradient {
   CAFFE_KERNEL;
-  PoolWindow window;
-  AxisWeights row_weights, column_weights;
+  Windows window;
+  AxisWeights row_weights;
+  typename Windows::ColumnWeights column_weights;
   Input from;
   Epilogue to;
 
@@ -115,9 +162,10 @@ struct AveragePoolGradient {
 };
 
 // Keeps the first maximum and its pixel index. An empty window gives 0 and -1.
+template <class Windows>
 struct MaxPool {
   CAFFE_KERNEL;
-  PoolWindow window;
+  Windows window;
   bool by_norm;
   Input from;
   Epilogue to;
@@ -142,9 +190,10 @@ struct MaxPool {
 };
 
 // Without a cursor, gives the mean of the draw instead. The values must not be negative.
+template <class Windows>
 struct StochasticPool {
   CAFFE_KERNEL;
-  PoolWindow window;
+  Windows window;
   const Cursor* cursor;
   Input from;
   Epilogue to;
@@ -176,9 +225,10 @@ struct StochasticPool {
   }
 };
 
+template <class Windows>
 struct MaxPoolGradient {
   CAFFE_KERNEL;
-  PoolWindow window;
+  Windows window;
   Input from, winners;
   Epilogue to;
 
@@ -213,7 +263,7 @@ Tensor<float> winners(const Ports& ports) {
   return workspace.write_data().tensor;
 }
 
-void record_average(Recorder& recorder, Sites sites, AveragePool pool) {
+void record_average(Recorder& recorder, Sites sites, AveragePool<PoolWindow> pool) {
   // A large image with one window is worth sharing out.
   const Index pixels = pool.window.rows.input * pool.window.columns.input;
   const auto is_whole = [](const Axis& axis) { return axis.kernel == axis.input && axis.pad == 0; };
@@ -239,64 +289,105 @@ void record_average(Recorder& recorder, Sites sites, AveragePool pool) {
   recorder.map_channels(sites, to, pool);
 }
 
-}  // namespace
-
-Pool::Pool(Method method, const Shape& input, const Shape& kernel, const Shape& stride,
-           const Shape& pad, bool round_up)
-    : method(method), planes(input.count(0, 2)) {
-  // The position of each winner is kept as a float.
-  require(method == Method::kAverage || input.count(2) <= 1 << 24,
-          "this pooling takes images of up to 2^24 pixels");
-  for (int a = 0; a < 2; ++a) {
-    require(pad[a] < kernel[a], "pad must be less than the kernel size");
-    const Index room = input[2 + a] + 2 * pad[a] - kernel[a] + (round_up ? stride[a] - 1 : 0);
-    require(room >= 0, "a window of ", kernel, " does not fit the bottom, of shape ", input);
-    // With any padding, Caffe drops a last window that starts in it.
-    const Index last = room / stride[a];
-    const bool dropped = pad != Shape{0, 0} && last * stride[a] >= input[2 + a] + pad[a];
-    (a == 0 ? rows : columns) = Axis{input[2 + a], last + !dropped, kernel[a], stride[a], pad[a]};
-  }
+void record_average(Recorder& recorder, Sites sites, const AveragePool<VolumeWindow>& pool) {
+  recorder.map_channels(sites, pool.to.tensor, pool);
 }
 
-OperatorTraits Pool::operator_traits() const {
-  return {.any_layout = true,
-          .absorbs_rectifiers = true,
-          .workspace = method == Method::kAverage ? 0 : planes * rows.output * columns.output};
-}
+using Method = Pool::Method;
 
-void Pool::forward(Recorder& recorder, const Ports& ports) const {
+template <class Windows>
+void record_forward(Recorder& recorder, const Ports& ports, Method method, const Windows& window,
+                    const BufferPtr& cursor) {
   const Input from = ports.bottom[0].read_data();
   const Epilogue to = ports.top[0].write_data();
   const Sites sites = ports.top[0].sites();
   if (method == Method::kAverage) {
     record_average(recorder, sites,
-                   {{rows, columns}, AxisWeights::of(rows), AxisWeights::of(columns), from, to});
+                   AveragePool<Windows>{window, AxisWeights::of(window.rows),
+                                        window.column_weights(), from, to});
   } else if (method == Method::kRandomDraw || method == Method::kExpectedDraw) {
     Cursor* const place = recorder.use<Cursor>(cursor);
     recorder.map_channels(sites, to.tensor,
-                          StochasticPool{{rows, columns}, place, from, to, winners(ports)});
+                          StochasticPool<Windows>{window, place, from, to, winners(ports)});
     if (place) recorder.map(1, AdvanceCursor{place});
   } else {
     const bool by_norm = method == Method::kLargestQuaternion;
     recorder.map_channels(sites, to.tensor,
-                          MaxPool{{rows, columns}, by_norm, from, to, winners(ports)});
+                          MaxPool<Windows>{window, by_norm, from, to, winners(ports)});
   }
 }
 
-void Pool::backward(Recorder& recorder, const Ports& ports) const {
+template <class Windows>
+void record_backward(Recorder& recorder, const Ports& ports, Method method, const Windows& window) {
   if (!ports.bottom[0].wants_gradient) return;
   const Input from = ports.top[0].read_diff();
   const Epilogue to = ports.bottom[0].write_diff();
   const Sites sites = ports.bottom[0].sites();
   if (method == Method::kAverage) {
-    recorder.map_channels(
-        sites, to.tensor,
-        AveragePoolGradient{
-            {rows, columns}, AxisWeights::of(rows), AxisWeights::of(columns), from, to});
+    recorder.map_channels(sites, to.tensor,
+                          AveragePoolGradient<Windows>{window, AxisWeights::of(window.rows),
+                                                       window.column_weights(), from, to});
   } else {
     recorder.map_channels(sites, to.tensor,
-                          MaxPoolGradient{{rows, columns}, from, winners(ports).readonly(), to});
+                          MaxPoolGradient<Windows>{window, from, winners(ports).readonly(), to});
   }
+}
+
+OperatorTraits traits_of(Method method, Index outputs) {
+  return {.any_layout = true,
+          .absorbs_rectifiers = true,
+          .workspace = method == Method::kAverage ? 0 : outputs};
+}
+
+}  // namespace
+
+Array<Axis, kSpatialAxes> fit_pooling(Method method, const Shape& input, const Shape& kernel,
+                                      const Shape& stride, const Shape& pad, bool round_up) {
+  // The position of each winner is kept as a float.
+  require(method == Method::kAverage || input.count(2) <= 1 << 24,
+          "this pooling takes images of up to 2^24 pixels");
+  Array<Axis, kSpatialAxes> axes{};
+  for (int a = 0; a < kernel.axes(); ++a) {
+    require(pad[a] < kernel[a], "pad must be less than the kernel size");
+    const Index room = input[2 + a] + 2 * pad[a] - kernel[a] + (round_up ? stride[a] - 1 : 0);
+    require(room >= 0, "a window of ", kernel, " does not fit the bottom, of shape ", input);
+    // With any padding, Caffe drops a last window that starts in it.
+    const Index last = room / stride[a];
+    const bool dropped = pad != Shape(pad.size(), 0) && last * stride[a] >= input[2 + a] + pad[a];
+    axes[a] = Axis{input[2 + a], last + !dropped, kernel[a], stride[a], pad[a]};
+  }
+  return axes;
+}
+
+Pool::Pool(Method method, const Shape& input, const Shape& kernel, const Shape& stride,
+           const Shape& pad, bool round_up)
+    : method(method), planes(input.count(0, 2)) {
+  const auto axes = fit_pooling(method, input, kernel, stride, pad, round_up);
+  rows = axes[0], columns = axes[1];
+}
+
+OperatorTraits Pool::operator_traits() const {
+  return traits_of(method, planes * rows.output * columns.output);
+}
+
+void Pool::forward(Recorder& recorder, const Ports& ports) const {
+  record_forward(recorder, ports, method, PoolWindow{rows, columns}, cursor);
+}
+
+void Pool::backward(Recorder& recorder, const Ports& ports) const {
+  record_backward(recorder, ports, method, PoolWindow{rows, columns});
+}
+
+OperatorTraits VolumePool::operator_traits() const {
+  return traits_of(method_, volumes_ * axes_[0].output * axes_[1].output * axes_[2].output);
+}
+
+void VolumePool::forward(Recorder& recorder, const Ports& ports) const {
+  record_forward(recorder, ports, method_, VolumeWindow{axes_[0], {axes_[1], axes_[2]}}, cursor_);
+}
+
+void VolumePool::backward(Recorder& recorder, const Ports& ports) const {
+  record_backward(recorder, ports, method_, VolumeWindow{axes_[0], {axes_[1], axes_[2]}});
 }
 
 }  // namespace caffe

@@ -107,6 +107,18 @@ LAYERS = [
     case("QuaternionNorm", [WIDE]),
     case("QuaternionConvolution", [IMAGE], "convolution_param { num_output: 2 " + WINDOW + " }"),
     case("QuaternionPooling", [IMAGE], "pooling_param { " + WINDOW + " }"),
+    case("QuaternionPooling", [(2, 4, 5)], "pooling_param { " + WINDOW + " }"),
+    case("QuaternionPooling", [(1, 4, 3, 2, 3)], "pooling_param { pool: AVE " + WINDOW + " }"),
+    case("QuaternionConvolution", [(2, 8, 3)], "convolution_param { num_output: 2 product: ROTATION " + WINDOW + " }"),
+    case("QuaternionDeconvolution", [(1, 4, 2, 3)], "convolution_param { num_output: 2 product: UNIT_ROTATION output_padding: [1, 0] dilation: 2 " + WINDOW + " }"),
+    case("QFC", [(2, 8, 2)], "inner_product_param { num_output: 2 product: UNIT_ROTATION transpose: true }"),
+    case("PHM", [SEQUENCE], "phm_param { num_output: 6 n: 2 axis: 2 }"),
+    case("FromQuaternion", [(2, 4, 2, 3)], "from_quaternion_param { channel_order: BGR }"),
+    case("FromQuaternion", [(2, 4)], "from_quaternion_param { grey: true }"),
+    case("QuaternionGRU", [SEQUENCE, (2, 3, 4), [2, 0, 1]], "quaternion_recurrent_param { num_output: 1 bidirectional: true }", 2),
+    case("QuaternionLSTM", [SEQUENCE, [3, 2]], "quaternion_recurrent_param { num_output: 2 time_first: true }", 3),
+    case("QuaternionNormalize", [IMAGE]),
+    case("QuaternionRNN", [SEQUENCE], "quaternion_recurrent_param { num_output: 2 bidirectional: true output: LAST_STEP }"),
     case("RNN", [SEQUENCE, CONTINUES, (2, 5)], "recurrent_param { num_output: 3 }"),
     case("RNN", [SEQUENCE, CONTINUES, STATE], "recurrent_param { num_output: 3 expose_hidden: true }", 2),
     case("ReLU", [IMAGE], "relu_param { negative_slope: 0.1 }"),
@@ -144,7 +156,7 @@ def waves(*shape):
     return (np.sin(np.arange(float(np.prod(shape)))).reshape(shape) / 2 + 0.5).tolist()
 
 
-# The layers of Caffe's forks. BVLC Caffe has no results for them.
+# The real-valued layers of Caffe's forks, this one among them. BVLC Caffe has no results for them.
 FORK_LAYERS = [
     case("Axpy", [(2, 8, 1, 1), IMAGE, IMAGE]),
     case("BN", [IMAGE], "bn_param { bn_mode: LEARN }"),
@@ -155,6 +167,18 @@ FORK_LAYERS = [
     case("ConvolutionDepthwise", [IMAGE], "convolution_param { " + WINDOW + " }"),
     case("DepthwiseConvolution", [IMAGE], "convolution_param { num_output: 16 " + WINDOW + " }"),
     case("DetectionOutput", [waves(2, 12), waves(2, 9), PRIORS], "detection_output_param { num_classes: 3 code_type: CENTER_SIZE keep_top_k: 3 confidence_threshold: 0.1 }"),
+    case("GELU", [IMAGE]),
+    case("GELU", [SEQUENCE], "gelu_param { approximate: true }"),
+    case("GeodesicLoss", [(3, 8), (3, 8)]),
+    case("GroupNorm", [(2, 6, 3)], "group_norm_param { group: 2 }"),
+    case("IoU", [waves(2, 3, 4), [[0, 1, 2, 2], [1, 9, 0, 0]]], "iou_param { ignore_label: 9 }", 2),
+    case("L1Loss", [(3, 4), (3, 4)]),
+    case("LayerNorm", [SEQUENCE]),
+    case("MatMul", [(2, 4, 3), (2, 4, 5)], "mat_mul_param { transpose_a: true }"),
+    case("MultiHeadAttention", [(2, 3, 8), [3, 2]], "multi_head_attention_param { heads: 2 causal: true }"),
+    case("MultiHeadAttention", [(2, 3, 4), (2, 2, 6), [[1, 1], [0, 1]]], "multi_head_attention_param { projection: PHM } phm_param { n: 2 }"),
+    case("PSNR", [waves(2, 3, 4), np.ones((2, 3, 4)).tolist()]),
+    case("SequenceMean", [SEQUENCE, [2, 0, 1]]),
     case("Interp", [IMAGE], "interp_param { zoom_factor: 2 }"),
     case("Interp", [(1, 3, 6, 7)], "interp_param { height: 3 width: 8 pad_beg: -1 }"),
     case("Mish", [IMAGE]),
@@ -218,7 +242,7 @@ def _open(caffe, text, train=False):
 
 def has_gradient(c):
     finds_boxes = c.type in ("DetectionOutput", "PriorBox", "PriorBoxClustered", "Proposal")
-    return not finds_boxes and c.type not in ("Accuracy", "ArgMax", "Threshold")
+    return not finds_boxes and c.type not in ("Accuracy", "ArgMax", "IoU", "PSNR", "Threshold")
 
 
 def is_learned(c, layer, index):

@@ -27,7 +27,11 @@ CAFFE_1_TYPES = {c.type for c in cases.LAYERS if "Q" not in c.type} - FORK_TYPES
 } | {"DummyData", "Input", "Silence"}
 ONLY_IN_ONNX = FORK_TYPES - {c.type for c, _ in WITH_EQUALS} | {
     "AxialAttention",
+    "QuaternionGRU",
+    "QuaternionLSTM",
+    "QuaternionNormalize",
     "QuaternionPooling",
+    "QuaternionRNN",
 }
 
 

@@ -15,6 +15,7 @@ from support import net_from
 
 BY_BATCH = "use_global_stats: false"
 ATTENTION = "axial_attention_param { heads: 4 num_output: 16 eps: 0.1 "
+BOTH_WAYS = "quaternion_recurrent_param { num_output: 2 bidirectional: true "
 FLAGS = [[0, 0], [1, 1], [1, 0]]
 MORE_FLAGS = [[0, 0, 0], [1, 0, 1], [1, 1, 1], [0, 1, 1], [1, 1, 0]]
 
@@ -71,6 +72,20 @@ RESIZED = [
     image("SPP", "spp_param { pyramid_height: 3 }"),
     image("SPP", "spp_param { pyramid_height: 3 pool: AVE }"),
     image("Tile", "tile_param { axis: 0 tiles: 2 }"),
+    (case("Deconvolution", [IMAGE], "convolution_param { num_output: 2 kernel_size: 3 stride: 2 pad: 1 output_padding: 1 }"), [OTHER]),
+    (case("Pooling", [(2, 3, 7)], "pooling_param { kernel_size: 1 stride: 3 }", 2), [(3, 3, 9)]),
+    (case("Pooling", [(2, 3, 7)], "pooling_param { global_pooling: true }", 2), [(3, 3, 9)]),
+    (case("Pooling", [(1, 2, 3, 4, 5)], "pooling_param { pool: AVE kernel_size: 3 kernel_d: 2 stride: 2 pad: 1 }"), [(2, 2, 4, 5, 4)]),
+    (case("QuaternionPooling", [(1, 4, 3, 4, 5)], "pooling_param { kernel_size: 2 stride: 2 stride_d: 1 }", 2), [(2, 4, 4, 5, 4)]),
+    image("GroupNorm", "group_norm_param { group: 2 }"),
+    image("LayerNorm", "layer_norm_param { axis: 2 affine: false }"),
+    (case("QuaternionNormalize", [(2, 3, 8)], "quaternion_normalize_param { axis: -1 }"), [(3, 3, 4)]),
+    (case("QuaternionLSTM", [(2, 3, 4), (2, 2, 8), (2, 16), [3, 1]], BOTH_WAYS + "}", 3), [(3, 5, 4), (2, 3, 8), (3, 16), [0, 5, 2]]),
+    (case("QuaternionGRU", [(3, 2, 4), [3, 1]], BOTH_WAYS + "time_first: true output: LAST_STEP }"), [(5, 3, 4), [0, 5, 2]]),
+    (case("QuaternionRNN", [(2, 3, 4), [3, 1]], BOTH_WAYS + "activation: RELU bias_term: false }", 2), [(3, 5, 4), [0, 5, 2]]),
+    (case("MultiHeadAttention", [(2, 3, 8), [3, 1]], "multi_head_attention_param { heads: 2 causal: true }", 2), [(3, 5, 8), [0, 5, 2]]),
+    (case("MultiHeadAttention", [(3, 2, 6), (4, 2, 5), [[np.eye(3, 4).tolist()]]], "multi_head_attention_param { heads: 3 projection: REAL time_first: true bias_term: false }"), [(5, 3, 6), (2, 3, 5), [[np.tri(5, 2, -1).tolist()]]]),
+    (case("SequenceMean", [(3, 2, 5), [3, 1]], "sequence_mean_param { time_first: true }"), [(5, 3, 5), [0, 5, 2]]),
     *FORKS,
 ]  # fmt: skip
 

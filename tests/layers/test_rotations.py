@@ -97,3 +97,38 @@ def test_unitary_weights_are_uniform_on_the_sphere(settings):
 def test_the_unitary_filler_needs_quaternions():
     with pytest.raises(caffe.Error, match="needs whole quaternions"):
         single_layer("InnerProduct", (1, 6), num_output=2, weight_filler={"type": "unitary"})
+
+
+def units(x, axis):
+    """With the components first."""
+    q = split(np.moveaxis(x, axis, 1), 4)
+    return q / np.linalg.norm(q, axis=0)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3, 20, 2, 3), 1), ((2, 5, 12), -1)])
+def test_normalize(shape, axis, device, plan, rng):
+    net = net_of("QuaternionNormalize", arrays := [rng.normal(size=shape)], axis=axis)
+    assert_follows(net, arrays, lambda x, _: [np.moveaxis(join(units(x[0], axis)), 1, axis)], rng)
+    assert not net.forward(x0=np.zeros(shape))["y0"].any()
+    assert not net.backward(y0=np.ones(shape))["x0"].any()
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((7, 4), 1), ((3, 20, 2, 3), 1), ((2, 5, 12), -1)])
+def test_geodesic_loss(shape, axis, device, plan, rng):
+    def define(arrays, _):
+        p, q = (units(x, axis) for x in arrays)
+        return [2 * np.arccos(abs((p * q).sum(0))).mean()]
+
+    arrays = list(rng.normal(size=(2, *shape)))
+    assert_follows(net_of("GeodesicLoss", arrays, axis=axis), arrays, define, rng, 1e-5)
+
+
+@pytest.mark.parametrize("angle", [0, 1e-4, 1, np.pi, 2 * np.pi - 1])
+def test_the_geodesic_loss_is_the_angle_whatever_the_sign_and_length(angle, device):
+    p, q = np.array([[3.0, 0, 0, 0]]), np.array([[np.cos(angle / 2), 0, np.sin(angle / 2), 0]])
+    net = net_of("GeodesicLoss", [p, q])
+    for sign in (1, -1):
+        loss = net.forward(x0=p, x1=sign * q)["y0"]
+        assert loss == pytest.approx(min(angle, 2 * np.pi - angle), rel=1e-5)
+        gradient = net.backward(y0=np.ones(()))["x0"]
+        assert np.linalg.norm(gradient) == pytest.approx(2 / 3 * (angle > 0))

@@ -62,8 +62,8 @@ class QuaternionConv(_QuaternionWeights):
 
 
 class QuaternionLinear(_QuaternionWeights):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__((outputs // 4, inputs // 4), inputs, outputs)
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__((outputs // 4, inputs // 4), inputs, outputs * bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, hamilton_matrix(*self.weight), self.bias)

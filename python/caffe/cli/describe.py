@@ -9,11 +9,26 @@ from caffe.engine.graph import Graph, Node
 from caffe.engine.net import TEST, TRAIN, Net
 
 
+def _of_attention(graph: Graph, node: Node) -> int:
+    shapes = [shape for blob in node.bottom if len(shape := graph.blobs[blob].shape) == 3]
+    queries, keys = math.prod(shapes[0]), math.prod(shapes[-1])
+    steps = shapes[-1][not node.param.multi_head_attention_param.time_first]
+    return 2 * (queries + keys) * shapes[0][2] + 2 * queries * steps
+
+
 def multiply_adds(graph: Graph, node: Node) -> int:
     """Of a layer's matrix products in one forward pass, counting 16 for a quaternion product."""
     if node.type in ("LSTM", "RNN"):
         steps, items = graph.blobs[node.top[0]].shape[:2]
         return steps * items * sum(blob.count for blob in node.blobs if len(blob.shape) == 2)
+    if node.type in ("QuaternionGRU", "QuaternionLSTM", "QuaternionRNN"):
+        rows = math.prod(graph.blobs[node.bottom[0]].shape[:2])
+        return 4 * rows * sum(blob.count for blob in node.blobs[:2])
+    if node.type == "MultiHeadAttention":
+        return _of_attention(graph, node)
+    if node.type == "MatMul":
+        terms = graph.blobs[node.bottom[0]].shape[-1 - int(node.param.mat_mul_param.transpose_a)]
+        return terms * graph.blobs[node.top[0]].count
     if "onvolution" in node.type:
         # Each element of this side meets every weight of one filter.
         side = node.bottom if "Deconvolution" in node.type else node.top

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from caffe import _core
 from caffe._core import Error
 from caffe.engine import forks, rpn
+from caffe.engine.prediction import METRICS
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block, read_text
 from caffe.proto.upgrade import upgrade_net
@@ -17,17 +18,33 @@ from caffe.support.files import StrPath
 
 _PLAIN_LOSSES = ("ContrastiveLoss", "EuclideanLoss", "HingeLoss", "MultinomialLogisticLoss")
 _LABELLED_LOSSES = ("InfogainLoss", "SigmoidCrossEntropyLoss", "SoftmaxWithLoss")
+_COMPARISONS = ("GeodesicLoss", "L1Loss")
 
-# For a block: the fields that count (or all), what takes them, and the types that do not.
-_ONLY_FOR: dict[str, tuple[tuple[str, ...], str, tuple[str, ...]]] = {
-    "transform_param": ((), "Data and ImageData", ("DummyData", "HDF5Data", "Input", "MemoryData")),
-    "loss_param": (
-        ("ignore_label", "normalization"),
+# A block, the fields that count (or all), what takes them, and the types that do not.
+_ONLY_FOR: tuple[tuple[str, tuple[str, ...], str, tuple[str, ...]], ...] = (
+    ("transform_param", (), "Data and ImageData", ("DummyData", "HDF5Data", "Input", "MemoryData")),
+    (
+        "loss_param",
+        ("ignore_label",),
         ", ".join(_LABELLED_LOSSES),
-        ("Accuracy", *_PLAIN_LOSSES),
+        METRICS + _PLAIN_LOSSES + _COMPARISONS,
     ),
-    "accuracy_param": (("ignore_label",), "Accuracy", _LABELLED_LOSSES + _PLAIN_LOSSES),
-}
+    (
+        "loss_param",
+        ("normalization",),
+        ", ".join(_LABELLED_LOSSES + _COMPARISONS),
+        METRICS + _PLAIN_LOSSES,
+    ),
+    (
+        "accuracy_param",
+        ("ignore_label",),
+        "Accuracy",
+        ("IoU", "PSNR", *_LABELLED_LOSSES, *_PLAIN_LOSSES, *_COMPARISONS),
+    ),
+    ("recurrent_param", (), "LSTM and RNN", ("QuaternionGRU", "QuaternionLSTM", "QuaternionRNN")),
+    ("quaternion_recurrent_param", (), "the quaternion layers", ("LSTM", "RNN")),
+    ("convolution_param", ("output_padding", "product"), "convolutions", ("Im2col",)),
+)
 
 
 @dataclass
@@ -151,7 +168,7 @@ def _refuse_idle_settings(layer: PlacedLayer) -> None:
     """Caffe passes over these, although they ask for another result."""
     if layer.param.loss_param.label_smoothing and layer.param.type != "SoftmaxWithLoss":
         raise Error(f"{layer.place}: label_smoothing is for SoftmaxWithLoss")
-    for block, (fields, takers, others) in _ONLY_FOR.items():
+    for block, fields, takers, others in _ONLY_FOR:
         if layer.param.type not in others:
             continue
         own = getattr(layer.param, block)

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from caffe.proto import Message, caffe_pb2
 
+# They judge predictions without being losses, and higher is better.
+METRICS = ("Accuracy", "IoU", "PSNR")
+
 _ACTIVATIONS = {
     "SoftmaxWithLoss": "Softmax",
     "SigmoidCrossEntropyLoss": "Sigmoid",
@@ -24,7 +27,7 @@ def is_loss(layer: Message) -> bool:
 
 def is_lower_better(layer: Message) -> bool | None:
     """For its top, or None if the layer does not show it."""
-    return False if layer.type == "Accuracy" else is_loss(layer) or None
+    return False if layer.type in METRICS else is_loss(layer) or None
 
 
 def weight_of_loss(layer: Message) -> float:
@@ -59,7 +62,7 @@ def outputs_of(layers: Sequence[Message]) -> list[str]:
 
 def _given_to(loss: Message, earlier: Sequence[Message]) -> list[str]:
     """A prediction has passed through more layers than the target that it is compared with."""
-    if loss.type in _ACTIVATIONS:
+    if loss.type in (*_ACTIVATIONS, *METRICS):
         return [loss.bottom[0]]
     depths: dict[str, int] = {}
     for layer in earlier:
@@ -75,12 +78,11 @@ def _given_to(loss: Message, earlier: Sequence[Message]) -> list[str]:
 
 
 def predictions(layers: Sequence[Message]) -> dict[str, Message]:
-    """The blobs that the weightiest losses were given, or else the accuracies, with each judge."""
+    """The blobs that the weightiest losses were given, or else the metrics, with each judge."""
     judges = [
         (weight_of_loss(layer) if is_loss(layer) else -1, layer, given)
         for index, layer in enumerate(layers)
-        if (is_loss(layer) or layer.type == "Accuracy")
-        and (given := _given_to(layer, layers[:index]))
+        if (is_loss(layer) or layer.type in METRICS) and (given := _given_to(layer, layers[:index]))
     ]
     most = max((weight for weight, *_ in judges), default=0)
     return {blob: layer for weight, layer, given in judges if weight == most for blob in given}

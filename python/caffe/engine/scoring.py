@@ -24,12 +24,17 @@ Weight = float | NDArray[np.float64]
 
 
 def _ignored_label(node: Node) -> int | None:
-    own = node.param.accuracy_param if node.type == "Accuracy" else node.param.loss_param
+    param = node.param
+    own = {"Accuracy": param.accuracy_param, "IoU": param.iou_param}.get(
+        node.type, param.loss_param
+    )
     return int(own.ignore_label) if own.HasField("ignore_label") else None
 
 
 def _is_mean_over_labels(node: Node, top: int) -> bool:
     """Whether a top is divided by a count of labels that varies from batch to batch."""
+    if node.type == "IoU":
+        return True
     if node.type == "Accuracy":
         return top == 1 or _ignored_label(node) is not None
     loss = node.param.loss_param
@@ -68,20 +73,38 @@ def _count_labels(graph: Graph, node: Node, top: int) -> Weight:
     return np.bincount(counted.astype(int), minlength=graph.blobs[node.top[1]].count).astype(float)
 
 
+def _count_overlaps(graph: Graph, node: Node) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Each class's intersection and union. A whole set's ratio is not the mean of its batches'."""
+    own, (scores, labels) = node.param.iou_param, (graph.blobs[b].read() for b in node.bottom)
+    classes = scores.shape[own.axis]
+    predicted = scores.argmax(own.axis) if classes > 1 else scores > own.threshold
+    counted = labels.ravel() != _ignored_label(node)
+    guesses, truths = (x.ravel()[counted].astype(int) for x in (predicted, labels))
+    both, guessed, true = (
+        np.bincount(x, minlength=max(classes, 2))[-classes:].astype(float)
+        for x in (truths[guesses == truths], guesses, truths)
+    )
+    return both, guessed + true - both
+
+
 class Tally:
     """It can take the batches of several nets with the same outputs."""
 
     def __init__(self) -> None:
         self.totals: dict[str, NDArray[np.float64]] = {}
         self.weights: dict[str, Weight] = {}
+        self._over_classes: set[str] = set()  # means of the ratios of the classes that were seen
         self._labelled = cache(_labelled_outputs)
         self._steady = cache(_steady_outputs)
 
     def means(self) -> Arrays:
-        return {
-            name: np.asarray(total / np.maximum(self.weights[name], 1), np.float32)
-            for name, total in self.totals.items()
-        }
+        return {name: np.asarray(self._mean(name), np.float32) for name in self.totals}
+
+    def _mean(self, name: str) -> Weight:
+        ratios = self.totals[name] / np.maximum(self.weights[name], 1)
+        if name in self._over_classes:
+            return float(ratios.sum() / max(np.count_nonzero(self.weights[name]), 1))
+        return ratios
 
     def _add(self, name: str, total: NDArray[np.float64], weight: Weight) -> None:
         if name in self.totals and self.totals[name].shape != total.shape:
@@ -93,6 +116,10 @@ class Tally:
         labelled = self._labelled(graph)
         for blob in self._steady(graph):
             name, values = graph.blob_names[blob], graph.blobs[blob].read().astype(float)
+            if blob in labelled and labelled[blob][0].type == "IoU":
+                self._add(name, *_count_overlaps(graph, labelled[blob][0]))
+                self._over_classes.update([name] if labelled[blob][1] == 0 else [])
+                continue
             weight = _count_labels(graph, *labelled[blob]) if blob in labelled else items
             usual = self.totals.get(name, values)
             if values.ndim and len(values) == items < len(usual):
@@ -108,7 +135,8 @@ class Tally:
     ) -> "Tally":
         """Each pass has so many `items`. `between` is called every few passes, and may raise."""
         graph = runner.graph
-        labels = [node.bottom[1] for node, _ in self._labelled(graph).values()]
+        judges = [node for node, _ in self._labelled(graph).values()]
+        labels = [blob for node in judges for blob in node.bottom[node.type != "IoU" : 2]]
         if labels or runner.needs_python:
             for _ in range(passes):
                 between()
@@ -161,7 +189,7 @@ def is_accuracy(graph: Graph, output: str) -> bool:
 
 
 def main_output(graph: Graph) -> str:
-    """The first accuracy, or else the first loss."""
+    """The first accuracy, IoU or PSNR, or else the first loss."""
     names = [graph.blob_names[blob] for blob in sorted(graph.outputs)]
     for lower in (False, True):
         for name in (

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from caffe.export.deployed import Array, Deployed, Layer, check_size
-from caffe.export.windows import pooling_axes
+from caffe.export.windows import pooling_axes, sizes
 from caffe.net_spec import layers
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.arrays import array_to_blobproto
@@ -34,6 +36,19 @@ def _strip(message: Message) -> None:
             message.ClearField(field.name)
         elif field.message_type and not field.is_repeated:
             _strip(value)
+
+
+def _pad_the_kernel(layer: Layer) -> None:
+    """Taps of zero at the end of an undilated kernel do what output_padding does."""
+    own, weights = layer.param.convolution_param, layer.blobs[0]
+    axes = weights.ndim - 2
+    dilation, extra = sizes(own, "dilation", axes, 1), sizes(own, "output_padding", axes, 0)
+    reach = (np.array(weights.shape[2:]) - 1) * dilation + 1
+    layer.blobs[0] = np.zeros((*weights.shape[:2], *reach + extra), np.float32)
+    layer.blobs[0][..., *map(slice, [0] * axes, reach, dilation)] = weights
+    for field in ("dilation", "kernel_h", "kernel_w"):
+        own.ClearField(field)
+    own.kernel_size[:] = layer.blobs[0].shape[2:]
 
 
 class _Writer:
@@ -99,6 +114,10 @@ class _Writer:
     def convert(self, layer: Layer) -> None:
         param, self._stem = layer.param, layer.param.name
         is_extended = param.type == "BatchNorm" and len(layer.blobs) > 3
+        if param.type == "Pooling" and len(layer.top_shapes[0]) != 4:
+            layer.refuse("BVLC Caffe's layers", "pooling over 1 or 3 axes")
+        if any(param.convolution_param.output_padding):
+            _pad_the_kernel(layer)
         if param.type in _TYPES and not is_extended:
             self.layers.append((param, layer.blobs))
             if param.type == "Pooling":

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import numpy as np
 from numpy.typing import NDArray
 
 from caffe import _core
@@ -13,7 +14,7 @@ from caffe.engine import device
 from caffe.engine.description import Description
 from caffe.engine.net import TEST, Net
 from caffe.engine.net_source import NetSource, description_of
-from caffe.engine.prediction import activation_for
+from caffe.engine.prediction import METRICS, activation_for
 from caffe.engine.weights import assign
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block
@@ -25,6 +26,14 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 RECURRENT_TYPES = {"LSTM", "RNN"}
+# Their bottoms after the first may be lengths or masks.
+SEQUENCE_TYPES = {
+    "MultiHeadAttention",
+    "QuaternionGRU",
+    "QuaternionLSTM",
+    "QuaternionRNN",
+    "SequenceMean",
+}
 MOST_BYTES = 1 << 31  # of a protobuf message
 
 
@@ -74,14 +83,31 @@ class Deployed:
         return Names(n for x in self.layers for n in (x.param.name, *x.param.top))
 
 
+def is_time_first(layer: Layer) -> bool:
+    return any(getattr(own, "time_first", False) for _, own in layer.param.ListFields())
+
+
 def check_size(arrays: Iterable[Array]) -> None:
     if (size := 4 * sum(array.size for array in arrays)) >= MOST_BYTES:
         raise Error(f"the weights take {size >> 20} MiB, over the format's limit of 2 GiB")
 
 
-def _as_input(layer: Message, item_shape: Sequence[int]) -> ColourOrder:
-    """Turn a data layer into an Input for its images, and return their colour order."""
+def _other_inputs(layer: Message, needed: set[str], has_data: bool) -> dict[str, Shape]:
+    """The shape of an item of each such top. Without the data, they are taken for lengths."""
+    places = {top: i for i, top in enumerate(layer.top) if i > 0 and top in needed}
+    if not (places and has_data):
+        return dict.fromkeys(places, ())
+    record = sources.open_reader(layer, False).read(0)
+    return {top: np.shape(record[i]) for top, i in places.items()}
+
+
+def _as_input(layer: Message, item_shape: Sequence[int], needed: set[str]) -> ColourOrder:
+    """Turn a data layer into an Input for its images and any `needed` tops.
+
+    Returns the images' colour order.
+    """
     colour, crop = ColourOrder.UNKNOWN, layer.transform_param.crop_size
+    has_data = not item_shape
     if not item_shape:
         try:
             records = sources.open_records(layer, False, _core.cpu_backend())
@@ -93,11 +119,10 @@ def _as_input(layer: Message, item_shape: Sequence[int]) -> ColourOrder:
         log.warning(
             'The export takes images that have been through the transform of "%s"', layer.name
         )
-    shape = {"shape": [{"dim": [1, *item_shape]}]}
+    items = {layer.top[0]: item_shape, **_other_inputs(layer, needed, has_data)}
+    shapes = {"shape": [{"dim": [1, *item]} for item in items.values()]}
     layer.CopyFrom(
-        caffe_pb2.LayerParameter(
-            name=layer.name, type="Input", top=layer.top[:1], input_param=shape
-        )
+        caffe_pb2.LayerParameter(name=layer.name, type="Input", top=items, input_param=shapes)
     )
     return colour if [*item_shape[:1]] == [3] else ColourOrder.RGB
 
@@ -113,18 +138,20 @@ def without_training(
     """Data layers become inputs, and whatever needs labels gives its predictions or goes."""
     kept, labels, colour = [], set[str](), ColourOrder.RGB
     has_inputs = any(x.type in ("Input", *sources.TYPES) for x in description.param.layer)
-    for placed in description.included(state):
+    included = description.included(state)
+    needed = {b for x in included if x.param.type in SEQUENCE_TYPES for b in x.param.bottom[1:]}
+    for placed in included:
         layer = placed.param
         if layer.type in sources.TYPES:
-            labels.update(layer.top[1:])
+            labels.update(set(layer.top[1:]) - needed)
             sources.find_beside(layer, description.origin.file)
             with at_place(placed.place):
-                colour = _as_input(layer, item_shape)
+                colour = _as_input(layer, item_shape, needed)
         elif layer.type.endswith("Loss") and (own := activation_for(layer, layer.bottom[0])):
             own.name = layer.name
             layer = own
         elif (
-            layer.type == "Accuracy"
+            layer.type in METRICS
             or layer.type.endswith("Loss")
             or labels.intersection(layer.bottom)
         ):
@@ -213,7 +240,10 @@ def deploy(
     ]
     for layer in layers:
         if layer.param.type in ("QFC", "PHM"):
-            shape, axis = layer.bottom_shapes[0], layer.param.inner_product_param.axis
+            own = getattr(
+                layer.param, "phm_param" if layer.param.type == "PHM" else "inner_product_param"
+            )
+            shape, axis = layer.bottom_shapes[0], own.axis
             unflattened = net.blobs[layer.param.bottom[0]].shape_before_flatten
             layer.input_channels = (unflattened if axis % len(shape) == 1 else shape)[
                 axis % len(shape)

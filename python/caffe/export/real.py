@@ -4,9 +4,11 @@ import numpy as np
 
 from caffe.export.deployed import Array, Layer
 from caffe.export.rewrites import rewrites
-from caffe.proto import Message
+from caffe.proto import Message, caffe_pb2
 
 _RENAMED = {"QIP": "InnerProduct", "SQReLU": "ReLU", "QuaternionDropout": "Dropout"}
+
+_PRODUCTS, _ROTATION_EPS = caffe_pb2.DESCRIPTOR.enum_types_by_name["QuaternionProduct"], 1e-4
 
 # HAMILTON[t] is the matrix of multiplying from the left by unit t: the rule of a PHM layer.
 _I = np.array([[0, -1, 0, 0], [1, 0, 0, 0], [0, 0, 0, -1], [0, 0, 1, 0]])
@@ -14,14 +16,33 @@ _J = np.array([[0, 0, -1, 0], [0, 0, 0, 1], [1, 0, 0, 0], [0, -1, 0, 0]])
 HAMILTON = np.array([np.eye(4), _I, _J, _I @ _J], np.float32)
 
 
-def _kronecker(rule: Array, weights: Array) -> Array:
+def kronecker(rule: Array, weights: Array) -> Array:
     """From (n, outputs, channels, pixels) to a real (outputs, channels, pixels)."""
     blocks = np.einsum("tpq,taci->apcqi", rule, weights, optimize=True)
-    return np.reshape(blocks, (len(rule) * weights.shape[1], -1, weights.shape[3]))
+    return np.reshape(blocks, (rule.shape[1] * weights.shape[1], -1, weights.shape[3]))
 
 
-def _expanded(weights: Array, channels: int, rule: Array = HAMILTON) -> Array:
-    return _kronecker(rule, np.moveaxis(weights.reshape(len(weights), channels // 4, 4, -1), 2, 0))
+def _rotations(w: Array, unit: bool) -> Array:
+    """The matrix of w x w*, on two first axes in place of the components' one."""
+    left = np.einsum("tpq,t...->pq...", HAMILTON, w.astype(float))
+    # x w* is the conjugate of w x*.
+    signs = np.array([1, -1, -1, -1])
+    matrices: Array = np.einsum("ps...,s,sq...,q->pq...", left, signs, left, signs)
+    if unit:
+        norms, matrices[0, 0] = matrices[0, 0] + _ROTATION_EPS, 0
+        matrices[[1, 2, 3], [1, 2, 3]] += _ROTATION_EPS
+        matrices /= norms
+    return matrices
+
+
+def expanded(weights: Array, channels: int, product: int = 0, transposed: bool = False) -> Array:
+    """Quaternion weights as real ones of (outputs, channels, pixels)."""
+    w = np.moveaxis(weights.reshape(len(weights), channels // 4, 4, -1), 2, 0)
+    rule, kind = HAMILTON, _PRODUCTS.values_by_number[product].name
+    if kind != "HAMILTON":
+        rule = np.eye(16, dtype=np.float32).reshape(16, 4, 4)
+        w = _rotations(w, kind == "UNIT_ROTATION").reshape(16, *w.shape[1:])
+    return kronecker(rule.swapaxes(1, 2) if transposed else rule, w.astype(np.float32))
 
 
 def mean_of(total: Array, weight: Array) -> Array:
@@ -91,9 +112,11 @@ def _rename(layer: Layer) -> None:
 def _convolution(layer: Layer) -> None:
     param, shape = layer.param, layer.blobs[0].shape
     param.type = param.type.removeprefix("Quaternion")
-    rule = HAMILTON if param.type == "Convolution" else HAMILTON.swapaxes(1, 2)
-    layer.blobs[0] = _expanded(layer.blobs[0], shape[1], rule).reshape(-1, *shape[1:])
-    param.convolution_param.num_output *= 4
+    own = param.convolution_param
+    weights = expanded(layer.blobs[0], shape[1], own.product, param.type == "Deconvolution")
+    layer.blobs[0] = weights.reshape(-1, *shape[1:])
+    own.num_output *= 4
+    own.ClearField("product")
 
 
 @rewrites("QFC")
@@ -101,7 +124,8 @@ def _fully_connected(layer: Layer) -> None:
     own = layer.param.inner_product_param
     rows = layer.blobs[0].T if own.transpose else layer.blobs[0]
     layer.param.type, own.num_output = "InnerProduct", 4 * own.num_output
-    layer.blobs[0] = _expanded(rows, layer.input_channels).reshape(own.num_output, -1)
+    layer.blobs[0] = expanded(rows, layer.input_channels, own.product).reshape(own.num_output, -1)
+    own.ClearField("product")
     own.ClearField("transpose")
 
 
@@ -110,14 +134,16 @@ def _phm(layer: Layer) -> None:
     own, blobs = layer.param.inner_product_param, layer.blobs
     n, outputs, _ = blobs[1].shape
     weights = blobs[1].reshape(n, outputs, layer.input_channels // n, -1)
-    blobs[:2] = [_kronecker(blobs[0], weights).reshape(n * outputs, -1)]
+    blobs[:2] = [kronecker(blobs[0], weights).reshape(n * outputs, -1)]
     layer.param.type, own.num_output, own.bias_term = "InnerProduct", n * outputs, len(blobs) > 1
+    if layer.param.phm_param.HasField("axis"):
+        own.axis = layer.param.phm_param.axis
 
 
 @rewrites("PHMConvolution")
 def _phm_convolution(layer: Layer) -> None:
     layer.param.type, (rule, weights) = "Convolution", layer.blobs[:2]
-    matrix = _kronecker(rule, weights.reshape(*weights.shape[:3], -1))
+    matrix = kronecker(rule, weights.reshape(*weights.shape[:3], -1))
     layer.blobs[:2] = [matrix.reshape(*matrix.shape[:2], *weights.shape[3:])]
 
 
@@ -130,6 +156,14 @@ def _batch_norm(layer: Layer) -> None:
 @rewrites("ToQuaternion")
 def _to_quaternion(layer: Layer) -> None:
     layer.blobs = _pointwise(layer.param, len(layer.top_shapes[0]), _embedding(layer)[None])
+
+
+@rewrites("FromQuaternion")
+def _from_quaternion(layer: Layer) -> None:
+    own = layer.param.from_quaternion_param
+    is_bgr = own.channel_order == caffe_pb2.ToQuaternionParameter.BGR
+    matrix = np.eye(4)[[0] if own.grey else [3, 2, 1] if is_bgr else [1, 2, 3]]
+    layer.blobs = _pointwise(layer.param, len(layer.top_shapes[0]), matrix[None])
 
 
 @rewrites("QuaternionPooling")

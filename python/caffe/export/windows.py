@@ -31,14 +31,22 @@ class PoolingAxis:
 
 def pooling_axes(layer: Layer) -> list[PoolingAxis]:
     own, inputs = layer.param.pooling_param, layer.bottom_shapes[0][2:]
-    kernel = inputs if own.global_pooling else sizes(own, "kernel_size", 2, 0)
+
+    def of_each_axis(field: str, default: int) -> list[int]:
+        values, depth = (
+            sizes(own, field, min(len(inputs), 2), default),
+            f"{field.removesuffix('_size')}_d",
+        )
+        return [getattr(own, depth if own.HasField(depth) else field)] * (len(inputs) == 3) + values
+
+    kernel = inputs if own.global_pooling else of_each_axis("kernel_size", 0)
     return list(
         map(
             PoolingAxis,
             inputs,
             layer.top_shapes[0][2:],
             kernel,
-            sizes(own, "stride", 2, 1),
-            sizes(own, "pad", 2, 0),
+            of_each_axis("stride", 1),
+            of_each_axis("pad", 0),
         )
     )

@@ -1,13 +1,7 @@
 #include "caffe/layer.hpp"
+#include "layers/rows.hpp"
 
 namespace caffe {
-
-template <class Team, class Term>
-CAFFE_INLINE float row_mean(Team team, Index length, Term term) {
-  float total = 0;
-  for (Index i = team.rank; i < length; i += team.size) total += term(i);
-  return team.sum(total) / float(length);
-}
 
 struct Standardise {
   CAFFE_KERNEL;

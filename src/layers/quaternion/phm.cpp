@@ -26,6 +26,7 @@ struct MoveBlocks {
 
 #ifndef CAFFE_DEVICE_CODE
 
+#include "layers/quaternion/phm.hpp"
 #include "layers/vision/convolution.hpp"
 
 namespace caffe {
@@ -106,9 +107,14 @@ class KroneckerProduct final : public Operator {
   Shape matrix_;
 };
 
-// Adds A, S and the bias. `own` has the last two's settings. The default bounds give H the variance
-// of PyTorch's layers, 1 / (3 inputs).
-void add_parameters(Layer& layer, const Params& own, const Shape& weights, Random random) {
+}  // namespace
+
+OperatorPtr phm_form(OperatorPtr product, Index n, Shape matrix) {
+  return std::make_shared<KroneckerProduct>(std::move(product), n, std::move(matrix));
+}
+
+// The default bounds give H the variance of PyTorch's layers, 1 / (3 inputs).
+void add_phm_parameters(Layer& layer, const Params& own, const Shape& weights, Random random) {
   const Params& phm = layer.params().message("phm_param");
   const auto add = [&](const Shape& shape, const Params& params, std::string_view filler,
                        float bound) {
@@ -126,62 +132,64 @@ void add_parameters(Layer& layer, const Params& own, const Shape& weights, Rando
   if (own.flag("bias_term")) add({weights[0]}, own, "bias_filler", 1 / sqrtf(inputs));
 }
 
-Index checked_n(const Layer& layer, Index outputs, Index channels, std::string_view within = "") {
+Index checked_phm_n(const Layer& layer, Index outputs, Index channels, std::string_view within) {
   const Index n = layer.params().message("phm_param").integer("n");
   require(n > 0 && outputs % n == 0 && channels % n == 0, "n = ", n, " must divide the ", outputs,
           " outputs and the ", channels, " input channels", within);
   return n;
 }
 
-}  // namespace
+void require_only_rule(const Layer& layer, std::string_view home) {
+  for (const char* field : {"num_output", "bias_term", "weight_filler", "bias_filler", "axis"})
+    require(!layer.params().message("phm_param").has(field), field, " belongs in ", home);
+}
 
 class PHMLayer : public ProductLayer {
  public:
   void setup(const Blobs& bottom, const Blobs&) override {
     const Params& own = params().message("phm_param");
     outputs_ = num_output(own);
+    require(bottom[0]->shape().axes() >= 2, "the bottom needs a batch axis and a channel axis");
+    axis_ = bottom[0]->shape().axis(own.integer("axis"));
     item_ = item_of(*bottom[0]);
     require(item_.count() > 0, "the bottom, of shape ", bottom[0]->shape(), ", is empty");
-    n_ = checked_n(*this, outputs_, item_[0]);
-    add_parameters(*this, own, {outputs_, item_.count()}, draw_random());
+    n_ = checked_phm_n(*this, outputs_, item_[0]);
+    add_phm_parameters(*this, own, {outputs_, item_.count()}, draw_random());
   }
 
   void reshape(const Blobs& bottom, const Blobs& top) override {
     const Shape item = item_of(*bottom[0]);
     require(item.count() == item_.count() && item.count(1) == item_.count(1), "a bottom of shape ",
             bottom[0]->shape(), " does not fit weights of shape ", blobs()[1]->shape());
-    const Index items = bottom[0]->shape()[0];
-    top[0]->reshape({items, outputs_});
-    const auto product = std::make_shared<Convolve>(dense(items, item_.count(), outputs_));
-    product->channels_on_axis_1 = bottom[0]->shape().count(2) == 1;
-    operation_ =
-        std::make_shared<KroneckerProduct>(product, n_, Shape{outputs_}.followed_by(item_));
+    const Shape items = bottom[0]->shape().slice(0, axis_);
+    top[0]->reshape(items.followed_by({outputs_}));
+    const auto product = std::make_shared<Convolve>(dense(items.count(), item_.count(), outputs_));
+    product->channels_on_axis_1 = axis_ == 1 && bottom[0]->shape().count(2) == 1;
+    operation_ = phm_form(product, n_, Shape{outputs_}.followed_by(item_));
   }
 
  private:
-  static Shape item_of(const Blob& bottom) {
-    require(bottom.shape().axes() >= 2, "the bottom needs a batch axis and a channel axis");
-    return bottom.shape_before_flatten().slice(1);
+  Shape item_of(const Blob& bottom) const {
+    require(bottom.shape().axes() > axis_, "a bottom of shape ", bottom.shape(), " has no axis ",
+            axis_);
+    return (axis_ == 1 ? bottom.shape_before_flatten() : bottom.shape()).slice(axis_);
   }
 
+  int axis_ = 1;
   Index n_ = 0, outputs_ = 0;
   Shape item_;
 };
 
 class PHMConvolutionLayer : public ConvolutionLayer {
  public:
-  OperatorPtr lower() const override {
-    return std::make_shared<KroneckerProduct>(operation_, n_, weights_);
-  }
+  OperatorPtr lower() const override { return phm_form(operation_, n_, weights_); }
 
  private:
   void create_weights(const Params& conv, const Shape& weights, Index) override {
     const Index groups = conv.integer("group");
-    for (const char* field : {"num_output", "bias_term", "weight_filler", "bias_filler"}) {
-      require(!params().message("phm_param").has(field), field, " belongs in convolution_param");
-    }
-    n_ = checked_n(*this, weights[0] / groups, weights[1], groups > 1 ? " of each group" : "");
-    add_parameters(*this, conv, weights, draw_random());
+    require_only_rule(*this, "convolution_param");
+    n_ = checked_phm_n(*this, weights[0] / groups, weights[1], groups > 1 ? " of each group" : "");
+    add_phm_parameters(*this, conv, weights, draw_random());
   }
 
   Index n_ = 0;

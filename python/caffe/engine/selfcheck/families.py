@@ -92,8 +92,13 @@ def _finding(name: str, build: Callable[..., Any], *bottoms: tuple[int, ...]) ->
     return Case(name, build, bottoms, backward=False, sizes_vary=True)
 
 
+def _rotating(product: str) -> Case:
+    return _layer("QuaternionConvolution", (2, 8, 5), num_output=3, kernel_size=2, product=product)
+
+
 _IMAGE, _ROWS, _CLASSES = (3, 12, 5, 7), (5, 37), Labels((5,), 37)
 _STEPS, _CONTINUES = (2, 3, 5), Labels((2, 3), 2)
+_SEQUENCES, _LENGTHS, _VOLUME = (5, 3, 12), Labels((5,), 4), (2, 12, 3, 4, 5)
 _MAPS, _REGIONS = (6, 18, 7, 8), Labels((9, 5), 6)
 
 _PRODUCTS = (
@@ -144,11 +149,12 @@ FAMILIES: Sequence[Family] = (
             _layer("Pooling", _IMAGE, pool="STOCHASTIC", kernel_size=2, positive=True),
             _layer("Pooling", (2, 5, 17, 19), pool="AVE", global_pooling=True),
             _layer("QuaternionPooling", _IMAGE, pool="MAX", kernel_size=2, stride=2),
+            *(_layer("Pooling", _VOLUME, pool=how, kernel_size=2, pad=1) for how in ("MAX", "AVE")),
         ),
     ),
     Family(
         "normalisation",
-        r"ops/normalise|layers/normalisation",
+        r"ops/normalise|layers/normalisation/(?!layer_|group_)",
         _of(
             Case("BatchNorm, Scale and ReLU", _normalised, [(3, 22, 9, 7)]),
             _layer("BatchNorm", _IMAGE, use_global_stats=True, positive=True),
@@ -160,6 +166,11 @@ FAMILIES: Sequence[Family] = (
             _layer("BN", _IMAGE, bn_mode="LEARN", ntop=3),
             _layer("Scale", _IMAGE, bias_term=True),
         ),
+    ),
+    Family(
+        "layer and group norms",
+        r"layers/normalisation/(layer|group)_",
+        _of(_layer("LayerNorm", _ROWS), _layer("GroupNorm", (3, 18, 5, 7), group=3)),
     ),
     Family(
         "folded normalisation",
@@ -174,16 +185,18 @@ FAMILIES: Sequence[Family] = (
             _layer("QuaternionBatchNorm", _IMAGE, mode="SHARED_VARIANCE"),
             _layer("ModReLU", _IMAGE),
             _layer("QuaternionNorm", _IMAGE),
+            _layer("QuaternionNormalize", _IMAGE),
             _layer("PHM", (3, 12), num_output=6, n=3),
         ),
     ),
+    Family("rotations", r"ops/rotate", _of(_rotating("ROTATION"), _rotating("UNIT_ROTATION"))),
     Family(
         "activations",
         r"layers/activation|neuron",
         _of(
             *(_layer(kind, _ROWS) for kind in ("AbsVal", "BNLL", "Dropout", "ELU", "Exp")),
             *(_layer(kind, _ROWS) for kind in ("Sigmoid", "Softmax", "Swish", "TanH", "Threshold")),
-            _layer("Mish", _ROWS),
+            *(_layer(kind, _ROWS) for kind in ("GELU", "Mish")),
             _layer("ReLU6", _ROWS, negative_slope=0.1),
             _layer("Dropout", _ROWS, scale_train=False, phase="TEST"),
             _layer("Clip", _ROWS, min=-0.5, max=0.25),
@@ -235,7 +248,7 @@ FAMILIES: Sequence[Family] = (
     ),
     Family(
         "losses",
-        r"layers/loss",
+        r"layers/loss/(?!geodesic|iou|l1_|psnr)",
         _of(
             _layer("SoftmaxWithLoss", _ROWS, _CLASSES),
             _layer("Accuracy", (41, 3), Labels((41,), 3), ntop=2),
@@ -257,6 +270,35 @@ FAMILIES: Sequence[Family] = (
         ),
     ),
     Family(
+        "image and rotation scores",
+        r"layers/loss/(geodesic|iou|l1_|psnr)",
+        _of(
+            *(_layer(kind, _IMAGE, _IMAGE) for kind in ("GeodesicLoss", "L1Loss", "PSNR")),
+            _layer("IoU", (3, 6, 5, 7), Labels((3, 5, 7), 6), ntop=2),
+        ),
+    ),
+    Family(
+        "quaternion recurrent layers",
+        r"sequence/quaternion_recurrent",
+        _of(
+            *(
+                _layer(f"Quaternion{cell}", _SEQUENCES, _LENGTHS, num_output=3, bidirectional=True)
+                for cell in ("GRU", "LSTM", "RNN")
+            )
+        ),
+    ),
+    Family(
+        "multi-head attention",
+        r"sequence/(multi_head|sequence_mean)|ops/multiply",
+        _of(
+            _layer(
+                "MultiHeadAttention", _SEQUENCES, _LENGTHS, Labels((5, 3), 3), heads=2, causal=True
+            ),
+            _layer("SequenceMean", _SEQUENCES, _LENGTHS),
+            _layer("MatMul", (2, 7, 19), (2, 35, 19), transpose_b=True),
+        ),
+    ),
+    Family(
         "recurrent layers",
         r"layers/recurrent",
         _of(
@@ -269,7 +311,11 @@ FAMILIES: Sequence[Family] = (
         r"core/filler|ops/embed_channels",
         _of(
             _layer("ToQuaternion", (2, 3, 5, 7), real_part="LUMINANCE"),
-            Case("fillers", partial(_noise, "gaussian", "qhe", "positive_unitball", "bilinear")),
+            _layer("FromQuaternion", (2, 4, 5, 7)),
+            Case(
+                "fillers",
+                partial(_noise, "gaussian", "qhe", "unitary", "positive_unitball", "bilinear"),
+            ),
         ),
     ),
     Family("batches and solvers", r"layers/data/(?!augm)|net/solver", run_solvers),

@@ -29,6 +29,7 @@ _SAMPLES = 3  # a fault shows in each, and an unlucky tie does not
 _NUDGES = [np.float32(1 + k * 2.0**-21) for k in (1, -1, 2, -2, 3, -3)]
 # Runtimes approximate these to an absolute error, which is large beside results near zero.
 _APPROXIMATED = {"BNLL", "ELU", "LSTMUnit", "Mish", "Sigmoid", "Swish", "TanH", *RECURRENT_TYPES}
+_APPROXIMATED |= {"GELU", "QuaternionGRU", "QuaternionLSTM", "QuaternionRNN"}
 _ABSOLUTE_ERROR = 1e-6
 
 

@@ -7,7 +7,15 @@ from itertools import combinations
 from caffe._core import Blob, Error
 from caffe.engine.description import Description
 from caffe.engine.net import TEST, Net
-from caffe.export.deployed import RECURRENT_TYPES, Deployed, Layer, Shape, on_the_cpu
+from caffe.export.deployed import (
+    RECURRENT_TYPES,
+    SEQUENCE_TYPES,
+    Deployed,
+    Layer,
+    Shape,
+    is_time_first,
+    on_the_cpu,
+)
 from caffe.export.onnx.registry import COUNTED_AXES
 from caffe.proto import caffe_pb2
 from caffe.proto.files import Block
@@ -74,8 +82,8 @@ class OpenSizes:
         self._seen: list[Shapes] = []
         self._counted: set[Axis] = set()
         types = {layer.param.type for layer in net.layers}
-        self._is_recurrent = bool(types & RECURRENT_TYPES)
-        has_channels = not self._is_recurrent and "Embed" not in types
+        self._is_time_first = bool(types & RECURRENT_TYPES) or any(map(is_time_first, net.layers))
+        has_channels = types.isdisjoint({"Embed", *RECURRENT_TYPES, *SEQUENCE_TYPES})
         self._candidates = [
             (name, axis)
             for name, shape in self._inputs.items()
@@ -144,7 +152,7 @@ class OpenSizes:
         spatial = _SPATIAL_NAMES.get(len(self._shapes[blob]), [])
         leading = ["batch"]
         if first in self._inputs and 1 in self.axes[first]:
-            leading = ["steps", "batch"] if self._is_recurrent else ["batch", "tokens"]
+            leading = ["steps", "batch"] if self._is_time_first else ["batch", "tokens"]
         if (blob, axis) in self._counted:
             return f"{blob}_count{axis}"
         for index, name in enumerate(leading):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.random import Generator
 
-from caffe.export.deployed import Array, Deployed, Layer, Shape
+from caffe.export.deployed import SEQUENCE_TYPES, Array, Deployed, Layer, Shape, is_time_first
 
 # From the layer that reads it, the shapes of that layer's first bottom and top, and its own shape.
 Draw = Callable[[Generator, Layer, Shape, Shape, Shape], Array]
@@ -45,6 +45,17 @@ def _image_size(random: Generator, layer: Layer, bottom: Shape, top: Shape, shap
     return np.resize([bottom[2] * stride, bottom[3] * stride, 1], shape)
 
 
+def _beside_steps(
+    random: Generator, layer: Layer, bottom: Shape, top: Shape, shape: Shape
+) -> Array:
+    """Lengths, a mask, or else a state or a memory."""
+    if np.prod(shape[1:]) == 1 and len(shape) < 3:
+        return random.integers(1, bottom[not is_time_first(layer)] + 1, size=shape)
+    if layer.param.type == "MultiHeadAttention" and len(shape) != 3:
+        return _flags(random, layer, bottom, top, shape)
+    return random.standard_normal(shape)
+
+
 # For a type: which bottom is special, and how to draw it.
 _DRAWS: dict[str, tuple[slice, Draw]] = {
     "BatchReindex": (slice(1, 2), _items),
@@ -57,6 +68,7 @@ _DRAWS: dict[str, tuple[slice, Draw]] = {
     "RNN": (slice(1, 2), _flags),
     "ROIPooling": (slice(1, 2), _regions),
     "Upsample": (slice(1, 2), _pixels),
+    **dict.fromkeys(SEQUENCE_TYPES, (slice(1, None), _beside_steps)),
 }
 
 
@@ -75,6 +87,8 @@ def random_inputs(net: Deployed, random: Generator) -> dict[str, Array]:
         shape = net.blobs[name].shape
         if reader := readers.get(name):
             bottom, top = net.blobs[reader.param.bottom[0]], net.blobs[reader.param.top[0]]
+            if reader.param.type == "MultiHeadAttention":  # lengths are those of any memory
+                bottom = [x for b in reader.param.bottom if len((x := net.blobs[b]).shape) == 3][-1]
             values = _DRAWS[reader.param.type][1](random, reader, bottom.shape, top.shape, shape)
         else:
             values = random.standard_normal(shape)

@@ -55,6 +55,15 @@ def _mish(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
     return x * op("Tanh", op("Softplus", x))
 
 
+@exports("GELU")
+def _gelu(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
+    if layer.param.gelu_param.approximate:
+        gate = op("Tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        gate = op("Erf", x / math.sqrt(2))
+    return x * (gate + 1.0) * 0.5
+
+
 @exports("Power")
 def _power(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
     own = layer.param.power_param

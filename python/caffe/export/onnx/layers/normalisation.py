@@ -65,3 +65,21 @@ def _normalize(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
     squares = op("ReduceSum", x * x, list(range(1, axes if own.across_spatial else 2)))
     y = x / op("Sqrt", squares + own.eps)
     return y * layer.blobs[0].reshape(-1, *[1] * (axes - 2)) if layer.blobs else y
+
+
+@exports("LayerNorm")
+def _layer_norm(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
+    own = layer.param.layer_norm_param
+    if layer.blobs:
+        return op("LayerNormalization", x, *layer.blobs, axis=own.axis, epsilon=own.eps)
+    _, centred, variance = moments(op, x, range(own.axis % len(x.shape), len(x.shape)))
+    return centred / op("Sqrt", variance + own.eps)
+
+
+@exports("GroupNorm")
+def _group_norm(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
+    own = layer.param.group_norm_param
+    _, centred, variance = moments(op, op("Reshape", x, [0, own.group, -1]), [2])
+    y = op.reshape(centred / op("Sqrt", variance + own.eps), x.shape)
+    affine = [blob.reshape(-1, *[1] * (len(x.shape) - 2)) for blob in layer.blobs]
+    return y * affine[0] + affine[1] if affine else y

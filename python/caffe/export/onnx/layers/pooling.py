@@ -1,5 +1,7 @@
 """Pooling, whose nodes round and divide as Caffe does at every size."""
 
+import math
+
 import numpy as np
 
 from caffe.export.deployed import Layer
@@ -45,7 +47,8 @@ class Windows:
             else 0
             for a, size in zip(self._axes, self._image, strict=True)
         ]
-        return self._op("Pad", y, self._op.vector([0] * 6 + missing), value) if any(missing) else y
+        pads = [0] * (4 + len(missing)) + missing
+        return self._op("Pad", y, self._op.vector(pads), value) if any(missing) else y
 
     def maxima(self, x: Tensor) -> Tensor:
         if self._is_global:
@@ -56,9 +59,10 @@ class Windows:
         """The index of each maximum in its plane."""
         op = self._op
         if self._is_global:
-            return op.unsqueeze(op("ArgMax", op("Reshape", x, [0, 0, -1]), axis=2), 3)
+            places = op("ArgMax", op("Reshape", x, [0, 0, -1]), axis=2)
+            return op.unsqueeze(places, *range(3, 2 + len(self._image)))
         _, places = op.several(2, "MaxPool", x, pads=self._pads + self._ends, **self._window)
-        return places % (self._image[0] * self._image[1])
+        return places % math.prod(self._image)
 
     def means(self, x: Tensor) -> Tensor:
         """Caffe's divisor counts the padding, but not what a window covers beyond it."""
@@ -69,7 +73,7 @@ class Windows:
             return op("AveragePool", x, pads=pads * 2, count_include_pad=1, **self._window)
         padded = op("Pad", x, [0, 0, *pads] * 2) if any(pads) else x
         beyond = [end - pad for end, pad in zip(self._ends, pads, strict=True)]
-        return op("AveragePool", padded, pads=[0, 0, *beyond], **self._window)
+        return op("AveragePool", padded, pads=[0] * len(pads) + beyond, **self._window)
 
 
 @exports("Pooling")

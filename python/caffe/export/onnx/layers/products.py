@@ -14,6 +14,7 @@ def _slide(
     op: Nodes, layer: Layer, x: Tensor, kernel: list[int], *blobs: Tensor, group: int
 ) -> Tensor:
     own, axes = layer.param.convolution_param, len(kernel)
+    extra = {"output_padding": sizes(own, "output_padding", axes, 0)} if own.output_padding else {}
     return op(
         "ConvTranspose" if layer.param.type == "Deconvolution" else "Conv",
         x,
@@ -23,6 +24,7 @@ def _slide(
         strides=sizes(own, "stride", axes, 1),
         pads=sizes(own, "pad", axes, 0) * 2,
         dilations=sizes(own, "dilation", axes, 1),
+        **extra,
     )
 
 
@@ -87,3 +89,11 @@ def _inner_product(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
 def _embed(op: Nodes, layer: Layer, indices: Tensor) -> Tensor:
     table, *bias = layer.blobs
     return op("Gather", table + bias[0] if bias else table, op.integers(indices))
+
+
+@exports("MatMul")
+def _mat_mul(op: Nodes, layer: Layer, a: Tensor, b: Tensor) -> Tensor:
+    own, last = layer.param.mat_mul_param, len(a.shape) - 1
+    order = [*range(last - 1), last, last - 1]
+    factors = ((a, own.transpose_a), (b, own.transpose_b))
+    return op("MatMul", *(op("Transpose", x, perm=order) if turns else x for x, turns in factors))

@@ -25,6 +25,13 @@ def _norm(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
     return _one_each(op, op("ReduceL2", _quaternions(op, x), axes=[2]), x)
 
 
+@exports("QuaternionNormalize")
+def _unit(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
+    axis = layer.param.quaternion_normalize_param.axis % len(x.shape)
+    q = op("Reshape", x, op.vector([-1, 4, math.prod(x.shape[axis + 1 :])]))
+    return op.reshape(q / op("Max", op("ReduceL2", q, axes=[1]), 1e-15), x.shape)
+
+
 @exports("FQReLU")
 def _fqrelu(op: Nodes, layer: Layer, x: Tensor) -> Tensor:
     q = _quaternions(op, x)
@@ -44,8 +51,9 @@ def _largest(op: Nodes, layer: Layer, x: Tensor) -> list[Tensor]:
     q, windows = _quaternions(op, x), Windows(op, layer, x)
     winners = windows.winners(_one_each(op, op("ReduceSumSquare", q, axes=[2]), x))
     pixels = op("Tile", op("Reshape", winners, [0, 0, 1, -1]), [1, 1, 4, 1])
-    is_open = layer.open_top_axes[0] & {2, 3} or windows.may_be_empty
-    image = [op.size(winners, 2), op.size(winners, 3)] if is_open else layer.top_shapes[0][2:]
+    axes = range(2, len(x.shape))
+    is_open = layer.open_top_axes[0].intersection(axes) or windows.may_be_empty
+    image = [op.size(winners, axis) for axis in axes] if is_open else layer.top_shapes[0][2:]
     y, mask = (
         op.reshape(values, [*x.shape[:2], *image])
         for values in (op("GatherElements", q, pixels, axis=3), op.floats(pixels))
