@@ -5,7 +5,7 @@ import pytest
 
 import caffe
 from sequence_reference import assert_follows, left_matrix, net_of, randomise, recurrent
-from support import assert_close
+from support import assert_close, assert_ran
 
 KINDS = ["LSTM", "GRU", "TANH", "RELU"]
 
@@ -55,6 +55,18 @@ def test_any_settings_through_reshapes(kind, seed, tolerance, plan):
     randomise(net, rng)
     for arrays in (first, draw(1, 1), draw(2, 6)):
         assert_follows(net, arrays, define, rng, tolerance, fixed)
+
+
+@pytest.mark.parametrize(("kind", "items", "steps", "inputs", "outputs", "threads"), [
+    ("LSTM", 1, 2, 32, 32, 2), ("GRU", 53, 2, 35, 41, 1), ("TANH", 7, 3, 57, 33, 5),
+])  # fmt: skip
+def test_wide_layers(kind, items, steps, inputs, outputs, threads, tolerance, rng):
+    caffe.set_num_threads(threads)
+    arrays = [rng.normal(size=(items, steps, 4 * inputs))]
+    randomise(net := open_net(kind, arrays, num_output=outputs, bidirectional=True), rng)
+    assert_follows(net, arrays, lambda x, blobs: recurrent(kind, x[0], blobs), rng, tolerance)
+    if not net.runner.core.backend.name.startswith("baseline"):
+        assert_ran(net, cpu=["PlaneProductJob", "PlaneGradientJob"], gpu=["Correlation"])
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])

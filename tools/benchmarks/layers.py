@@ -137,7 +137,7 @@ PAIRS: dict[str, tuple[Callable[[Shape], Shape], Callable[..., Any]]] = {
 }
 
 # Items, steps and channels.
-SEQUENCE_SHAPES = ((8, 50, 64), (32, 100, 256), (16, 50, 1024))
+SEQUENCE_SHAPES = ((8, 50, 64), (32, 100, 256), (16, 25, 1024))
 
 
 def _recurrent(cell: str, both: bool = False) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -165,6 +165,12 @@ SEQUENCE_CASES = {
 }
 
 
+def _warm(net: Any) -> caffe.Solver:
+    solver = subjects.trainer(models.Project(net, net, None))
+    solver.step(2)
+    return solver
+
+
 def _solver(shape: Shape, add: Callable[[Any], Any], is_scalar: bool = False) -> caffe.Solver:
     """The neighbours keep the layer's blobs hidden, and make it give its bottom a gradient."""
     spec = caffe.NetSpec()
@@ -172,9 +178,16 @@ def _solver(shape: Shape, add: Callable[[Any], Any], is_scalar: bool = False) ->
     spec.layer = add(L.PReLU(spec.x))
     if not is_scalar:
         spec.loss = L.Reduction(L.PReLU(spec.layer), operation="MEAN", loss_weight=1)
-    solver = subjects.trainer(models.Project(spec.to_proto(), spec.to_proto(), None))
-    solver.step(2)
-    return solver
+    return _warm(spec.to_proto())
+
+
+def _lone_solver(shape: Shape, add: Callable[[Any], Any]) -> caffe.Solver:
+    spec = caffe.NetSpec()
+    spec.x = L.Input(shape={"dim": shape})
+    spec.loss = L.Reduction(add(spec.x), operation="MEAN", loss_weight=1)
+    net = spec.to_proto()
+    net.force_backward = True
+    return _warm(net)
 
 
 def _ours(solver: caffe.Solver) -> float:
@@ -246,7 +259,7 @@ def _sequences(names: list[str]) -> None:
     )
     for name, shape in itertools.product(names, SEQUENCE_SHAPES):
         add, create = SEQUENCE_CASES[name]
-        solver = _solver(shape, partial(add, c=shape[2]))
+        solver = _lone_solver(shape, partial(add, c=shape[2]))
         peers = [create(shape[2], fused).to(place()) for fused in (False, True)]
         x = torch.randn(shape, device=place())
         ours, plain, fused = scaled(

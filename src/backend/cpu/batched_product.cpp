@@ -2,12 +2,14 @@
 // of b is copied into the first-level cache just before all of a's rows meet it.
 #include "backend/cpu/batched_product.hpp"
 
+#include "backend/cpu/matrix_tile.hpp"
+
 namespace caffe::cpu {
 
 // A unit is a block of one product's rows.
 struct BatchedProductJob {
-  static constexpr int kRows = 6, kPanelTerms = 192;
-  static constexpr Index kBlockRows = 48 * kRows;
+  static constexpr int kPanelTerms = 192;
+  static constexpr Index kBlockRows = 32 * kMatrixTileRows;
   BatchedProduct product;
   Index blocks;
 };
@@ -48,59 +50,34 @@ CAFFE_INLINE void pack_panel(const Matrices<const float>& b, const float* from, 
   }
 }
 
-// Rows past the last repeat it.
-template <int L, int Vectors>
-CAFFE_INLINE auto sum_tile(const Matrices<const float>& a, const float* from, Index rows,
-                           Index terms, const float* panel) {
-  constexpr int kRows = BatchedProductJob::kRows;
-  Array<Pack<L>, kRows * Vectors> sums{};
-  const float* starts[kRows];
-  CAFFE_UNROLL
-  for (int r = 0; r < kRows; ++r) starts[r] = from + min(Index(r), rows - 1) * a.row_stride;
-  const float* const end = panel + terms * L * Vectors;
-  for (Index offset = 0; panel != end; panel += L * Vectors, offset += a.column_stride) {
-    CAFFE_UNROLL
-    for (int i = 0; i < kRows * Vectors; ++i) {
-      sums[i] = sums[i] +
-                Pack<L>::all(starts[i / Vectors][offset]) * Pack<L>::load(panel + i % Vectors * L);
-    }
-  }
-  return sums;
-}
-
 template <int L, int Vectors>
 CAFFE_INLINE void multiply_panel(const BatchedProduct& product, const Block& block, Index column) {
-  constexpr int kRows = BatchedProductJob::kRows, kWidth = L * Vectors;
-  constexpr int kTerms = BatchedProductJob::kPanelTerms;
-  const auto& [outer, inner, all_rows, all_columns, all_terms, a, b, c, scale] = product;
-  const Index columns = min(all_columns - column, kWidth);
-  const Index run = round_up(ceil_div(all_terms, ceil_div(all_terms, kTerms)), L);
-  alignas(64) float panel[kTerms * kWidth], edge[kRows * kWidth];
-  for (Index k = 0; k < all_terms; k += run) {
-    const Index terms = min(all_terms - k, run);
+  constexpr int kWidth = L * Vectors, kTerms = BatchedProductJob::kPanelTerms;
+  const Matrices<const float>&a = product.a, &b = product.b;
+  const Matrices<float>& c = product.c;
+  const Index columns = min(product.columns - column, kWidth);
+  const Index run = round_up(ceil_div(product.terms, ceil_div(product.terms, kTerms)), L);
+  alignas(64) float panel[kTerms * kWidth], edge[BatchedProductJob::kBlockRows * kWidth];
+
+  // Results that are not whole vectors in c are added up elsewhere first.
+  float* const results = block.c + column * c.column_stride;
+  const bool is_whole = columns == kWidth && c.column_stride == 1;
+  float* const to = is_whole ? results : edge;
+  const Index stride = is_whole ? c.row_stride : kWidth;
+  for (Index k = 0; k < product.terms; k += run) {
+    const Index terms = min(product.terms - k, run);
     pack_panel<L, Vectors>(b, block.b + k * b.row_stride + column * b.column_stride, terms, columns,
                            panel);
-    for (Index row = 0; row < block.rows; row += kRows) {
-      const Index rows = min(block.rows - row, kRows);
-      const auto sums = sum_tile<L, Vectors>(a, block.a + row * a.row_stride + k * a.column_stride,
-                                             rows, terms, panel);
-      float* const to = block.c + row * c.row_stride + column * c.column_stride;
-      const bool is_whole = columns == kWidth && c.column_stride == 1;
-      CAFFE_UNROLL
-      for (int i = 0; i < kRows * Vectors; ++i) {
-        if (i / Vectors >= rows) break;
-        float* const own =
-            is_whole ? to + i / Vectors * c.row_stride + i % Vectors * L : edge + i * L;
-        const Pack<L> share = sums[i] * scale;
-        (is_whole && k > 0 ? share + Pack<L>::load(own) : share).store(own);
-      }
-      for (Index r = 0; !is_whole && r < rows; ++r) {
-        for (Index i = 0; i < columns; ++i) {
-          float& own = to[r * c.row_stride + i * c.column_stride];
-          own = k > 0 ? own + edge[r * kWidth + i] : edge[r * kWidth + i];
-        }
-      }
-    }
+    multiply_rows<L, Vectors>(
+        {block.a + k * a.column_stride, block.rows, terms, a.row_stride, a.column_stride, panel},
+        [&](Index row, int i, Pack<L> sums) CAFFE_INLINE_LAMBDA {
+          float* const own = to + row * stride + i;
+          (k > 0 ? sums * product.scale + Pack<L>::load(own) : sums * product.scale).store(own);
+        });
+  }
+  for (Index row = 0; !is_whole && row < block.rows; ++row) {
+    for (Index i = 0; i < columns; ++i)
+      results[row * c.row_stride + i * c.column_stride] = edge[row * kWidth + i];
   }
 }
 
@@ -116,15 +93,14 @@ CAFFE_INLINE void loop(const BatchedProductJob& job, Index begin, Index end) {
     const Block block{product.a.at(outer, inner, first), product.b.at(outer, inner),
                       product.c.at(outer, inner, first),
                       product.rows * (part + 1) / job.blocks - first};
-    Index column = 0;
-    for (; column + L < product.columns; column += 2 * L)
-      multiply_panel<L, 2>(product, block, column);
-    if (column < product.columns) multiply_panel<L, 1>(product, block, column);
+    each_panel<L>(0, product.columns, [&]<int Vectors>(Index column) CAFFE_INLINE_LAMBDA {
+      multiply_panel<L, Vectors>(product, block, column);
+    });
   }
 }
 
 void record_batched_product(Recorder& recorder, const BatchedProduct& product) {
-  constexpr Index kLeastBlockRows = 4 * BatchedProductJob::kRows, kProductsPerCycle = 8;
+  constexpr Index kLeastBlockRows = 4 * kMatrixTileRows, kProductsPerCycle = 8;
   const Index batches = product.outer * product.inner;
   const Index blocks = max(ceil_div(product.rows, BatchedProductJob::kBlockRows),
                            min(ceil_div(cpu_threads(), batches), product.rows / kLeastBlockRows));

@@ -71,6 +71,7 @@ struct WeighKeysGradient {
 #include "caffe/ops/convolve.hpp"
 #include "caffe/ops/multiply.hpp"
 #include "layers/quaternion/phm.hpp"
+#include "ops/quaternion_dense.hpp"
 
 namespace caffe {
 
@@ -234,10 +235,11 @@ class MultiHeadAttentionLayer : public Layer {
 
   OperatorPtr product(int projection) const {
     const SequenceBatch& from = source(projection);
+    if (kind() == "QUATERNION")
+      return std::make_shared<QuaternionDense>(from.rows(), 1, from.channels, outputs(projection));
     const auto result =
         std::make_shared<Convolve>(dense(from.rows(), from.channels, outputs(projection)));
-    result->shape.filter.quaternion = kind() == "QUATERNION";
-    if (kind() != "PHM") return result;
+    if (kind() == "REAL") return result;
     return phm_form(result, blobs()[0]->shape()[0], {outputs(projection), from.channels});
   }
 

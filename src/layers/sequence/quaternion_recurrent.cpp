@@ -125,7 +125,7 @@ struct RetreatCells {
 #ifndef CAFFE_DEVICE_CODE
 
 #include "caffe/filler.hpp"
-#include "caffe/ops/convolve.hpp"
+#include "ops/quaternion_dense.hpp"
 
 namespace caffe {
 
@@ -280,16 +280,11 @@ class QuaternionRecurrentLayer : public Layer {
     return chosen;
   }
 
-  static Convolve product(Index rows, Index groups, Index inputs, Index outputs) {
-    Convolve result = dense(rows, inputs, outputs);
-    result.shape.groups = groups, result.shape.filter.quaternion = true;
-    return result;
+  QuaternionDense input_product() const {
+    return {batch_.rows(), 1, batch_.channels, kGates * channels()};
   }
-  Convolve input_product() const {
-    return product(batch_.rows(), 1, batch_.channels, kGates * channels());
-  }
-  Convolve hidden_product(Index rows) const {
-    return product(rows, directions_, width_, kGates * width_);
+  QuaternionDense hidden_product(Index rows) const {
+    return {rows, directions_, width_, kGates * width_};
   }
 
   RecurrentTurn turn(const Ports& ports, Index t) const {
