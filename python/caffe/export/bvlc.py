@@ -45,7 +45,9 @@ def _pad_the_kernel(layer: Layer) -> None:
     dilation, extra = sizes(own, "dilation", axes, 1), sizes(own, "output_padding", axes, 0)
     reach = (np.array(weights.shape[2:]) - 1) * dilation + 1
     layer.blobs[0] = np.zeros((*weights.shape[:2], *reach + extra), np.float32)
-    layer.blobs[0][..., *map(slice, [0] * axes, reach, dilation)] = weights
+    layer.blobs[0][:, :, *(slice(0, n, step) for n, step in zip(reach, dilation, strict=True))] = (
+        weights
+    )
     for field in ("dilation", "kernel_h", "kernel_w"):
         own.ClearField(field)
     own.kernel_size[:] = layer.blobs[0].shape[2:]

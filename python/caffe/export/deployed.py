@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-import numpy as np
 from numpy.typing import NDArray
 
 from caffe import _core
@@ -97,8 +96,8 @@ def _other_inputs(layer: Message, needed: set[str], has_data: bool) -> dict[str,
     places = {top: i for i, top in enumerate(layer.top) if i > 0 and top in needed}
     if not (places and has_data):
         return dict.fromkeys(places, ())
-    record = sources.open_reader(layer, False).read(0)
-    return {top: np.shape(record[i]) for top, i in places.items()}
+    shapes = sources.open_reader(layer, False).other_shapes
+    return {top: tuple(shapes[i - 1]) for top, i in places.items()}
 
 
 def _as_input(layer: Message, item_shape: Sequence[int], needed: set[str]) -> ColourOrder:

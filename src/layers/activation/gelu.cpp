@@ -11,20 +11,19 @@ struct GELU {
     float value, slope;
   };
 
-  // Both forms take one exponential, of minus the distance from zero. The exact one is formula
-  // 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+  // Both forms take one exponential. The exact one is formula 26.2.17 of Abramowitz and Stegun,
+  // which is within 7.5e-8.
   CAFFE_INLINE Gate gate(float x) const {
-    constexpr float kFarthest = 9.5f, kLinear = 1.59576912f, kCubic = 0.044715f * kLinear;
-    const float distance = min(fabsf(x), kFarthest), square = distance * distance;
+    constexpr float kLinear = 1.59576912f, kCubic = 0.044715f * kLinear;
+    const float distance = fabsf(x), square = x * x;
     const float power = expf(approximate ? -distance * (kLinear + kCubic * square) : -square / 2);
     const float t = 1 / (1 + (approximate ? power : 0.2316419f * distance));
     const float series =
         0.31938153f + t * (-0.35656378f + t * (1.7814779f + t * (-1.821256f + t * 1.3302744f)));
     const float density = 0.39894228f * power;
     const float tail = t * (approximate ? power : density * series);
-    const float slope = approximate ? tail * t * (kLinear + 3 * kCubic * square) : density;
-    const float is_near = distance < kFarthest ? 1.f : 0.f;
-    return {x < 0 ? tail * is_near : 1 - tail, slope * is_near};
+    return {x < 0 ? tail : 1 - tail,
+            approximate ? tail * t * kLinear + tail * t * (3 * kCubic) * x * x : density};
   }
 
   CAFFE_INLINE float value(float x) const { return x * gate(x).value; }

@@ -284,7 +284,8 @@ FAMILIES: Sequence[Family] = (
             *(
                 _layer(f"Quaternion{cell}", _SEQUENCES, _LENGTHS, num_output=3, bidirectional=True)
                 for cell in ("GRU", "LSTM", "RNN")
-            )
+            ),
+            _layer("QuaternionRNN", (9, 1, 140), num_output=33),
         ),
     ),
     Family(

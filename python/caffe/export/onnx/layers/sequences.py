@@ -51,7 +51,7 @@ def _recurrent(op: Nodes, layer: Layer, x: Tensor, *rest: Tensor) -> list[Tensor
     steps = op.omitted
     if lengths is not None:
         steps = op("Cast", op("Max", op("Reshape", lengths, [-1]), 1.0), to=TensorProto.INT32)
-    settings = {
+    settings: dict[str, dict[str, object]] = {
         "RNN": {"activations": ["Relu" if own.activation == own.RELU else "Tanh"] * directions},
         "GRU": {"linear_before_reset": 1},
     }
