@@ -4,6 +4,11 @@
 
 namespace caffe {
 
+inline void require_window_size(const std::string& field, Index size, bool may_be_zero) {
+  require(size > 0 || may_be_zero, field, " must be positive");
+  require(size <= 1 << 24, field, ' ', size, " is over the limit of 2^24");
+}
+
 // A size for each of `axes` spatial axes, from a field such as `pad` or from `pad_h` and `pad_w`.
 // Without `fallback` the size is required.
 inline Shape spatial_sizes(const Params& params, const std::string& field, const std::string& stem,
@@ -21,10 +26,7 @@ inline Shape spatial_sizes(const Params& params, const std::string& field, const
   if (sizes.size() <= 1) sizes.assign(axes, sizes.empty() ? fallback : Index(sizes[0]));
   require(sizes.axes() == axes, "there are ", sizes.size(), ' ', field, " values for ", axes,
           " spatial axes");
-  for (const Index size : sizes) {
-    require(size > 0 || fallback == 0, field, " must be positive");
-    require(size <= 1 << 24, field, ' ', size, " is over the limit of 2^24");
-  }
+  for (const Index size : sizes) require_window_size(field, size, fallback == 0);
   return sizes;
 }
 
@@ -43,17 +45,20 @@ inline Window read_window(const Params& params, int axes) {
 }
 
 // Sets the window's sizes from those of its source side, and returns those of its target side.
-inline Shape fit_window(Window& window, const Shape& source) {
+// A transposed window's target may have an `output_padding` for each axis.
+inline Shape fit_window(Window& window, const Shape& source, const Shape& output_padding = {}) {
   Shape target;
   for (int a = 0; a < source.axes(); ++a) {
     Axis& axis = window.axes[kSpatialAxes - source.axes() + a];
     const Index reach = (axis.kernel - 1) * axis.dilation + 1;
     axis.input =
         window.transposed ? (source[a] - 1) * axis.stride + reach - 2 * axis.pad : source[a];
+    if (!output_padding.empty()) axis.input += output_padding[a];
     require(source[a] > 0 && axis.input > 0, "a bottom of size ", source, " leaves no pixels");
     require(reach <= axis.input + 2 * axis.pad, "the kernel spans ", reach,
             " pixels, more than the bottom, of size ", source, ", has with its padding");
-    axis.output = (axis.input + 2 * axis.pad - reach) / axis.stride + 1;
+    axis.output =
+        window.transposed ? source[a] : (axis.input + 2 * axis.pad - reach) / axis.stride + 1;
     target.push_back(window.transposed ? axis.input : axis.output);
   }
   return target;
