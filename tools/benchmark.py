@@ -24,6 +24,7 @@ SUITES = (
     "stock",
     "latency",
     "layers",
+    "modules",
     "sources",
     "startup",
     "memory",

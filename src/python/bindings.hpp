@@ -40,5 +40,6 @@ std::vector<BlobHandle> handles(const Blobs& blobs, const BlobHandle& like);
 void bind_descriptions(nb::module_& m);
 void bind_blob(nb::module_& m);
 void bind_net(nb::module_& m);
+void bind_function(nb::module_& m);
 
 }  // namespace caffe

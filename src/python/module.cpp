@@ -64,4 +64,5 @@ NB_MODULE(_core, m) {
   caffe::bind_blob(m);
   caffe::bind_descriptions(m);
   caffe::bind_net(m);
+  caffe::bind_function(m);
 }

@@ -14,7 +14,9 @@ Plan::Plan(Graph graph, Purpose purpose, Context& context)
     : graph_(std::move(graph)), purpose_(purpose), context_(context) {
   if (purpose == Purpose::kLiteral) return;
   passes_ = optimise(graph_, *context_.backend);
-  if (graph_.is_interrupted) place_activations();
+  if (!graph_.is_interrupted) return;
+  const Recording& forward = recorded_[kForward.name] = record(kForward);
+  activations_ = place_activations(forward, recorded_[kBackward.name] = record(kBackward));
 }
 
 Recording Plan::record(const Routine& routine) const {
@@ -23,10 +25,8 @@ Recording Plan::record(const Routine& routine) const {
   return recorder.take();
 }
 
-// They are the hidden slots that the forward pass writes and the backward pass needs.
-void Plan::place_activations() {
-  const Recording& forward = recorded_[kForward.name] = record(kForward);
-  Recording& backward = recorded_[kBackward.name] = record(kBackward);
+Activations place_activations(const Recording& forward, Recording& backward) {
+  Activations activations;
   prune_dead_steps(backward, SlotFlags(backward.slots.size()));
   SlotSet needed;
   for (const Step& step : backward.steps) {
@@ -36,11 +36,12 @@ void Plan::place_activations() {
     for (const Access& access : step.accesses) {
       const Slot* const slot = forward.slots[access.slot].get();
       if (access.writes && slot->hidden() && needed.contains(slot) &&
-          activations_.offsets.emplace(slot, activations_.bytes).second) {
-        activations_.bytes += Arena::size_of(*slot);
+          activations.offsets.emplace(slot, activations.bytes).second) {
+        activations.bytes += Arena::size_of(*slot);
       }
     }
   }
+  return activations;
 }
 
 Frame& Plan::frame(const Routine& routine, bool replays) {

@@ -28,6 +28,10 @@ struct Context {
   PreparedCache prepared = {};
 };
 
+// Places the hidden slots that a forward pass writes and its backward pass needs. The backward pass
+// loses its dead steps.
+Activations place_activations(const Recording& forward, Recording& backward);
+
 // The graph of some layers after its passes, and the programs that have been recorded from it.
 class Plan {
  public:
@@ -44,7 +48,6 @@ class Plan {
 
  private:
   Recording record(const Routine& routine) const;
-  void place_activations();
 
   Graph graph_;
   const Purpose purpose_;

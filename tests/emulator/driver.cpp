@@ -220,6 +220,17 @@ CUresult cuGraphAddKernelNode(CUgraphNode* added, CUgraph graph, const CUgraphNo
   return usable();
 }
 
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream,
+                        void** arguments, void** extra) {
+  const CUDA_KERNEL_NODE_PARAMS launch{function,     x,         y,    z, block_x, block_y, block_z,
+                                       shared_bytes, arguments, extra};
+  CUgraphExec_st graph;
+  CUgraphNode node;
+  const CUresult added = cuGraphAddKernelNode(&node, &graph, nullptr, 0, &launch);
+  return added ? added : cuGraphLaunch(&graph, nullptr);
+}
+
 CUresult cuGraphAddDependencies(CUgraph, const CUgraphNode* from, const CUgraphNode* to,
                                 const CUgraphEdgeData* edges, size_t count) {
   const CUgraphEdgeData programmatic{CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0,

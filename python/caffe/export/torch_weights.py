@@ -1,12 +1,12 @@
-"""Loads the weights of a PyTorch model, whose quaternion channels come in r|i|j|k blocks."""
+"""Exchanges weights with a PyTorch model, whose quaternion channels come in r|i|j|k blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from caffe._core import Error
+from caffe._core import Blob, Error
 from caffe.engine import weights
 from caffe.engine.graph import Node
 from caffe.engine.net import Net
@@ -16,6 +16,9 @@ from caffe.support.errors import at_place
 from caffe.support.logs import log
 
 _COMPONENTS = tuple(f"{component}_weight" for component in "rijk")
+# Statistics count as so many batches', so that training goes on as it would in PyTorch.
+_BATCHES = 10
+_STATISTICS = {"BatchNorm": (0,), "QuaternionBatchNorm": (2,), "AxialAttention": (8, 11, 14)}
 
 
 def _components(layer: Message) -> tuple[int, int]:
@@ -104,9 +107,9 @@ class _Converter:
         return [self.get(name, self.outputs) for name in names if name in self.module]
 
     def statistics(self, prefix: str = "", order: Array | None = None) -> list[Array]:
-        # As if many batches had been seen, so that training goes on as it would in PyTorch.
-        return [10 * self.get(f"{prefix}running_{name}", order) for name in ("mean", "var")] + [
-            np.full(1, 10)
+        return [
+            *(self.get(f"{prefix}running_{name}", order) for name in ("mean", "var")),
+            np.zeros(1),
         ]
 
     def real(self, layer: Message) -> Array:
@@ -180,13 +183,16 @@ class _Converter:
             case "BatchNorm":
                 return self.statistics(order=self.outputs) + self.optional("weight", "bias")
             case "QuaternionBatchNorm":
-                mean = self.get("running_mean").ravel()[self.outputs]
+                self.module = {name: values.ravel() for name, values in self.module.items()}
+                gamma, variance = self.get("gamma"), self.get("running_var")
+                if not gamma.size == variance.size == np.prod(self.shape):
+                    raise Error(f'its "gamma" and "running_var" must fit the layer\'s {self.shape}')
                 return [
-                    self.get("gamma"),
+                    gamma.reshape(self.shape),
                     self.get("beta", self.outputs),
-                    10 * mean,
-                    10 * self.get("running_var").ravel(),
-                    np.full(1, 10),
+                    self.get("running_mean", self.outputs),
+                    variance.reshape(self.shape),
+                    np.zeros(1),
                 ]
             case "PHM" | "PHMConvolution":
                 return [
@@ -201,6 +207,54 @@ class _Converter:
         return [convert(layer), *self.optional("bias")]
 
 
+def _converted(
+    net: Net, state: Mapping[str, Any], names: Mapping[str, str] | None, orders: _Orders
+) -> Iterator[tuple[Node, list[Blob], list[Array]]]:
+    """The values for each layer's blobs. They are only moved about and negated."""
+    modules = modules_of(state)
+    for index, module in list(pairs(net, modules, names or {}, list(state))):
+        node = net.graph.nodes[index]
+        blobs = list(net.layers[index].blobs)
+        if scales_norm(net, index + 1):
+            blobs += net.layers[index + 1].blobs
+        with at_place(f'module "{module}", for layer "{node.name}"'):
+            converter = _Converter(
+                modules[module], orders.of(node.bottom[0]), orders.of(node.top[0]), blobs[0].shape
+            )
+            arrays = converter.blobs(node.param)
+            weights.match_blobs([weights.Stored(values) for values in arrays], blobs)
+        yield node, blobs, arrays
+
+
+def torch_weights_of(
+    net: Net, like: Mapping[str, Any], names: Mapping[str, str] | None = None
+) -> dict[str, Array]:
+    """A state dict of arrays with a net's weights: the reverse of load_torch_weights.
+
+    `like` is the model's state dict, which gives the keys, the shapes and any values that the net
+    has no place for, such as counts of batches.
+    """
+    state = {key: np.array(values) for key, values in like.items()}
+    # Loading the elements' numbers shows where each one goes, and with which sign.
+    ends = np.cumsum([1, *(values.size for values in state.values())])
+    spans = dict(zip(state, map(np.arange, ends, ends[1:]), strict=True))
+    numbers = {key: span.reshape(state[key].shape) for key, span in spans.items()}
+    found, is_found = np.zeros(ends[-1], np.float32), np.zeros(ends[-1], bool)
+    for node, blobs, arrays in _converted(net, numbers, names, _Orders(net)):
+        values = [np.array(blob.read()).ravel() for blob in blobs]
+        for first in _STATISTICS.get(node.type, ()):
+            if not (batches := values[first + 2][0]):
+                raise Error(f'layer "{node.name}" has seen no batch, so it has no statistics')
+            values[first : first + 2] = [sums / batches for sums in values[first : first + 2]]
+        for own, array in zip(values, arrays, strict=True):
+            places = np.abs(array).astype(np.int64).ravel()
+            found[places], is_found[places] = np.sign(array).ravel() * own, True
+    for key, span in spans.items():
+        if is_found[span].all():
+            state[key] = found[numbers[key]]
+    return state
+
+
 def load_torch_weights(
     net: Net, state: Mapping[str, Any], names: Mapping[str, str] | None = None
 ) -> dict[str, Array]:
@@ -210,22 +264,12 @@ def load_torch_weights(
     else to the first one left of its kind. Returns an index for each input and output whose
     channels are in another order than PyTorch's: `ours == theirs[:, index]`.
     """
-    modules, orders, assignments = modules_of(state), _Orders(net), []
-    for index, module in list(pairs(net, modules, names or {}, list(state))):
-        node = net.graph.nodes[index]
-        blobs = list(net.layers[index].blobs)
-        if scales_norm(net, index + 1):
-            blobs += net.layers[index + 1].blobs
-        with at_place(f'module "{module}", for layer "{node.name}"'):
-            converter = _Converter(
-                modules[module],
-                orders.of(node.bottom[0]),
-                orders.of(node.top[0]),
-                blobs[0].shape,
-            )
-            assignments += weights.match_blobs(
-                [weights.Stored(v) for v in converter.blobs(node.param)], blobs
-            )
+    orders, assignments = _Orders(net), []
+    for node, blobs, arrays in _converted(net, state, names, orders):
+        for first in _STATISTICS.get(node.type, ()):
+            sums = [_BATCHES * values for values in arrays[first : first + 2]]
+            arrays[first : first + 3] = [*sums, np.full(1, _BATCHES)]
+        assignments += weights.match_blobs([weights.Stored(values) for values in arrays], blobs)
     weights.assign(assignments)
 
     sliced = [blob for node in net.graph.nodes if _may_move_channels(node) for blob in node.bottom]

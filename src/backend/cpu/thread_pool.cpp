@@ -1,5 +1,6 @@
 #include "backend/cpu/thread_pool.hpp"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 
@@ -101,7 +102,40 @@ Pool*& pool() {
   return current;
 }
 
+// GNU's interface, which LLVM's and Intel's runtimes have too.
+struct OpenMp {
+  std::atomic<void (*)(void (*)(void*), void*, unsigned, unsigned)> parallel;
+  std::atomic<int (*)()> thread_number;
+
+  void run(int threads, const std::function<void(int)>& work) {
+    auto member = [&] {
+      [[maybe_unused]] const FlushDenormals flush;
+      work(thread_number.load()());
+    };
+    parallel.load()([](void* call) { (*static_cast<decltype(member)*>(call))(); }, &member, threads,
+                    0);
+  }
+} openmp;
+
+thread_local int openmp_scopes = 0;
+
 }  // namespace
+
+bool borrow_openmp(const std::string& library) {
+  // Its threads do not survive a fork, and it would wait for them.
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] { openmp.parallel = nullptr; });
+  void* const handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  void* const number = handle ? dlsym(handle, "omp_get_thread_num") : nullptr;
+  if (!number) return false;
+  openmp.thread_number = reinterpret_cast<int (*)()>(number);
+  openmp.parallel =
+      reinterpret_cast<decltype(openmp.parallel.load())>(dlsym(handle, "GOMP_parallel"));
+  return openmp.parallel != nullptr;
+}
+
+OpenMpScope::OpenMpScope() { ++openmp_scopes; }
+OpenMpScope::~OpenMpScope() { --openmp_scopes; }
 
 void relax(int& spins) {
   if (++spins > 256) return std::this_thread::yield();
@@ -111,6 +145,8 @@ void relax(int& spins) {
 }
 
 void share_work(int threads, const std::function<void(int)>& work) {
+  // First, since the threads that OpenMP starts would inherit the flushing.
+  if (threads > 1 && openmp_scopes > 0 && openmp.parallel) return openmp.run(threads, work);
   [[maybe_unused]] const FlushDenormals flush;
   threads > 1 ? pool()->run(threads, work) : work(0);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 namespace caffe::cpu {
 
@@ -10,6 +11,18 @@ namespace caffe::cpu {
 //
 // The pool is our own because OpenMP hangs after fork and clashes with PyTorch's copy.
 void share_work(int threads, const std::function<void(int)>& work);
+
+// Finds the OpenMP runtime that a loaded library uses, and returns whether there is one.
+bool borrow_openmp(const std::string& library);
+
+// While it lives, this thread shares its work among that runtime's threads. Between another
+// library's operations they are spinning anyway, and ours would have to fight them for the cores.
+class OpenMpScope {
+ public:
+  OpenMpScope();
+  ~OpenMpScope();
+  OpenMpScope(const OpenMpScope&) = delete;
+};
 
 // Waits briefly in a loop that polls memory.
 void relax(int& spins);

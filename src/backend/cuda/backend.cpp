@@ -6,13 +6,14 @@
 #include "backend/cuda/convolution.hpp"
 #include "backend/cuda/driver.hpp"
 #include "caffe/error.hpp"
+#include "core/relocatable.hpp"
 
 namespace caffe {
 namespace cuda {
 namespace {
 
 // Everything that needs no driver.
-class CompilingBackend : public Backend {
+class CompilingBackend : public Backend, public StreamingBackend {
  public:
   explicit CompilingBackend(GpuOptions options) : options_(std::move(options)) {}
 
@@ -58,6 +59,14 @@ class CompilingBackend : public Backend {
     return std::make_unique<Idle>();
   }
 
+  std::unique_ptr<Relocatable> compile_relocatable(std::vector<Stage> stages) override {
+    struct Idle final : Relocatable {
+      void launch(std::span<void* const>, void*) override {}
+    };
+    compile(std::move(stages));
+    return std::make_unique<Idle>();
+  }
+
  protected:
   std::vector<Launch> launches_of(const std::vector<Stage>& stages) const {
     if (options_.admit) options_.admit(kernels_of(stages));
@@ -83,6 +92,42 @@ struct GraphExecutable final : Executable {
   Handle context;
   std::vector<std::shared_ptr<void>> modules;
   std::shared_ptr<void> instance;
+};
+
+// Launches kernel by kernel: a graph would have to be edited for each run's addresses. Until then,
+// an argument that is a pointer holds a mark, its slot's number and an offset.
+struct StreamExecutable final : Relocatable {
+  static constexpr int kOffsetBits = 41, kMarkBit = 62;
+
+  static void* placeholder(int slot) {
+    return reinterpret_cast<void*>(Int64(1) << kMarkBit | Int64(slot) << kOffsetBits);
+  }
+
+  void launch(std::span<void* const> slots, void* stream) override {
+    driver().set_context(context);
+    std::vector<Int64> values;
+    std::vector<void*> arguments;
+    for (size_t i = 0; i < launches.size(); ++i) {
+      values = launches[i].arguments;
+      arguments.clear();
+      for (Int64& value : values) {
+        arguments.push_back(&value);
+        if (value >> kMarkBit != 1) continue;
+        const int slot = int((value - (Int64(1) << kMarkBit)) >> kOffsetBits);
+        value += reinterpret_cast<Int64>(slots[slot]) - reinterpret_cast<Int64>(placeholder(slot));
+      }
+      driver().launch_kernel(functions[i], unsigned(launches[i].blocks), 1, 1, kGpuBlockThreads, 1,
+                             1, unsigned(launches[i].shared_bytes), stream, arguments.data(),
+                             nullptr);
+    }
+  }
+
+  void wait(void* stream) override { driver().synchronize(stream); }
+
+  Handle context;
+  std::vector<Launch> launches;
+  std::vector<std::shared_ptr<void>> modules;
+  std::vector<Handle> functions;
 };
 
 class CudaBackend final : public CompilingBackend {
@@ -142,7 +187,30 @@ class CudaBackend final : public CompilingBackend {
     return executable;
   }
 
+  std::unique_ptr<Relocatable> compile_relocatable(std::vector<Stage> stages) override {
+    for (Stage& stage : stages) {
+      for (Step& step : stage) {
+        for (const Access& access : step.accesses)
+          step.bind(access, StreamExecutable::placeholder(access.slot));
+      }
+    }
+    auto executable = std::make_unique<StreamExecutable>();
+    executable->context = context_;
+    executable->launches = launches_of(stages);
+    executable->modules = load(executable->launches);
+    for (size_t i = 0; i < executable->launches.size(); ++i)
+      executable->functions.push_back(entry_point(executable->launches[i], executable->modules[i]));
+    return executable;
+  }
+
  private:
+  Handle entry_point(const Launch& launch, const std::shared_ptr<void>& module) const {
+    Handle function;
+    cu().module_function(&function, module.get(), kEntryPoint);
+    driver().set_function_attribute(function, kMaxDynamicSharedBytes, int(launch.shared_bytes));
+    return function;
+  }
+
   const Driver& cu() const {
     driver().set_context(context_);
     return driver();
@@ -183,12 +251,10 @@ class CudaBackend final : public CompilingBackend {
     const std::shared_ptr<void> graph_owner = own(graph, context_, driver().destroy_graph);
     for (size_t i = 0; i < launches.size(); ++i) {
       Launch& launch = launches[i];
-      Handle function, node;
-      driver().module_function(&function, modules[i].get(), kEntryPoint);
-      driver().set_function_attribute(function, kMaxDynamicSharedBytes, int(launch.shared_bytes));
+      Handle node;
       std::vector<void*> arguments;
       for (Int64& argument : launch.arguments) arguments.push_back(&argument);
-      const KernelNode kernel{.function = function,
+      const KernelNode kernel{.function = entry_point(launch, modules[i]),
                               .grid = {unsigned(launch.blocks), 1, 1},
                               .block = {kGpuBlockThreads, 1, 1},
                               .shared_bytes = unsigned(launch.shared_bytes),

@@ -74,6 +74,11 @@ struct Driver {
   Call<Handle*, Handle, const char*> module_function = "cuModuleGetFunction";
   Call<Handle, int, int> set_function_attribute = "cuFuncSetAttribute";
 
+  // The function, its grid and block, shared bytes, stream, arguments and extras.
+  Call<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
+       void**>
+      launch_kernel = "cuLaunchKernel";
+
   Call<Handle*, unsigned> create_graph = "cuGraphCreate";
   Call<Handle*, Handle, const Handle*, std::size_t, const KernelNode*> add_kernel =
       "cuGraphAddKernelNode_v2";
