@@ -17,7 +17,7 @@ struct Extents {
 };
 
 Extents extents_of(const Argument& argument, const Shape& shape) {
-  if (argument.transposed) return {1, {shape.count(1), shape.size_or_one(0)}};
+  if (argument.transposed) return {1, {shape.back(), shape.count(0, shape.axes() - 1)}};
   const int last = max(shape.axes() - 1, 0);
   const int axis = argument.axis < 0 ? last : min(argument.axis, last);
   return {shape.count(0, axis), {shape.size_or_one(axis), shape.count(axis + 1)}};
@@ -254,7 +254,8 @@ void Function::move_parameters(Recorder& recorder, bool backward) const {
   recorder.begin(backward ? "gradients of the weights" : "weights");
   for (const auto& [argument, array, own] : weights_) {
     if (backward && !argument.wants_gradient) continue;
-    const Port port{own.shape, recorder.use(own.data), recorder.use(own.diff)};
+    // Blocks within one array, such as a bias's, span all of it.
+    const Port port{argument.apart ? own.shape : Shape{own.shape.count()}, recorder.use(own.data), recorder.use(own.diff)};
     if (backward) recorder.started(port.diff, port.count());  // if no layer has written it
     if (!is_as_ours(argument))
       move(recorder, argument, array + backward * values_, port, backward, !backward);

@@ -199,6 +199,7 @@ from caffe import nn
 
 torch.manual_seed(0)
 torch.set_num_threads(2)
+caffe.set_num_threads(1)  # for the fillers, which run once
 layer, x = nn.QuaternionConv2d(16, 16, 3), torch.randn(4, 16, 24, 24)
 torch.ones(1 << 20).exp()
 threads = len(os.listdir("/proc/self/task"))

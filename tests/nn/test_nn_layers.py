@@ -8,7 +8,7 @@ import torch.nn.functional as F  # noqa: E402
 
 import caffe  # noqa: E402
 from caffe import nn  # noqa: E402
-from expanding import close, compare, convolution, linear, randomised  # noqa: E402
+from expanding import close, compare, convolution, linear, parts, randomised  # noqa: E402
 from peers import layers as peer  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -63,6 +63,23 @@ def test_the_product_is_weight_times_input():
     layer = nn.QuaternionLinear(4, 4, bias=False)
     layer.load_state_dict({f"{c}_weight": torch.tensor([[float(c == "i")]]) for c in "rijk"})
     assert layer(torch.tensor([0.0, 0, 1, 0])).tolist() == [0, 0, 0, 1]  # i j = k
+
+
+def test_rotation_turns_each_vector_about_its_weight():
+    def reference(layer, x):
+        w = torch.stack(parts(layer), -1)
+        w = w / (w.square().sum(-1, keepdim=True) + 1e-4).sqrt()
+        v = x.unflatten(1, (4, -1)).mT[:, :, None, 1:]
+        twist = 2 * torch.linalg.cross(w[None, ..., 1:], v)
+        turned = v + w[..., :1] * twist + torch.linalg.cross(w[None, ..., 1:], twist)
+        return F.pad(turned.sum(1), (1, 0)).mT.flatten(1) + layer.bias
+
+    layer, x = randomised(nn.QuaternionLinearAutograd(8, 12, rotation=True)), torch.randn(5, 8)
+    pointwise = nn.QuaternionConv(8, 12, 1, 1, rotation=True)
+    state = layer.state_dict().items()
+    pointwise.load_state_dict({k: v.T[..., None, None] if v.dim() > 1 else v for k, v in state})
+    del layer.zero_kernel
+    close(pointwise(x[..., None, None]).flatten(1), compare(layer, reference, x))
 
 
 def test_an_output_size_chooses_the_padding():

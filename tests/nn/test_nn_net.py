@@ -8,7 +8,8 @@ torch = pytest.importorskip("torch")
 import caffe  # noqa: E402
 from caffe import layers as L  # noqa: E402
 from caffe import models, nn  # noqa: E402
-from expanding import close, randomised  # noqa: E402
+from caffe.export.torch_weights import torch_weights_of  # noqa: E402
+from expanding import randomised  # noqa: E402
 from peers import resnets  # noqa: E402
 from support import GAUSSIAN, assert_close, inputs, net_from, write  # noqa: E402
 
@@ -125,6 +126,6 @@ def test_weights_survive_a_round_trip():
     first, second = (resnets.ResNet("imagenet/quate-qphm-26", 32, 12) for _ in range(2))
     net = caffe.Net(models.build("imagenet/quate-qphm-26", classes=12, image_size=32).deploy)
     caffe.load_torch_weights(net, randomised(first).state_dict())
-    nn.load_from_net(second, net)
-    for ours, theirs in zip(second.parameters(), first.parameters(), strict=True):
-        close(ours, theirs, 0)
+    found = torch_weights_of(net, second.state_dict())
+    for key, values in first.state_dict().items():
+        assert_close(found[key], values.numpy(), 0)

@@ -28,6 +28,7 @@ from caffe.nn.normalisation import QuaternionBatchNorm2d
 from caffe.nn.orkis import QuaternionConv, QuaternionLinearAutograd, QuaternionTransposeConv
 from caffe.nn.phm import PHMConv2d, PHMLinear
 from caffe.nn.pooling import QuaternionMaxPool2d
+from caffe.nn.recurrent import QuaternionGRU, QuaternionLSTM
 
 __all__ = [
     "AxialAttention",
@@ -43,6 +44,8 @@ __all__ = [
     "QuaternionConvTranspose1d",
     "QuaternionConvTranspose2d",
     "QuaternionConvTranspose3d",
+    "QuaternionGRU",
+    "QuaternionLSTM",
     "QuaternionLinear",
     "QuaternionLinearAutograd",
     "QuaternionMaxPool2d",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from itertools import accumulate
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +49,15 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 def _format(shape: Sequence[int], channels_last: bool) -> Any:
     return _CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
+
+
+def _shape_in(form: int, blob: Shape) -> Shape:
+    """Of each of the tensors that hold a blob."""
+    if form == TRANSPOSED_PARTS:
+        return blob[-1] // 4, prod(blob[:-1])
+    if form < 0:
+        return blob[0], blob[1] // 4, *blob[2:]
+    return blob if form <= 1 else (prod(blob),)
 
 
 def backend_for(device: Any, threads: int) -> _core.Backend:
@@ -135,16 +145,11 @@ class Compiled:
         starts = accumulate(map(tensors_in, forms), initial=len(self.kind.recipe.inputs))
         for number, (form, start) in enumerate(zip(forms, starts, strict=False)):
             (node, i), own = owners[number], slice(start, start + tensors_in(form))
-            expected = list(node.blobs[i].shape)
-            if form < 0:
-                expected[1] //= 4
-            if form == TRANSPOSED_PARTS:
-                expected.reverse()
+            expected = _shape_in(form, node.blobs[i].shape)
             for shape in self.kind.shapes[own]:
                 if [n for n in shape if n != 1] != [n for n in expected if n != 1]:
                     raise Error(
-                        f"{node.name}: it needs weights of shape {tuple(expected)}, but has "
-                        f"{tuple(shape)}"
+                        f"{node.name}: it needs weights of shape {expected}, but has {tuple(shape)}"
                     )
             argument = _core.Argument(
                 number,

@@ -48,8 +48,8 @@ class Convolution(Windowed, QuaternionWeights):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        weights = self._weights(PARTS)
-        return self._convolve(input, "QuaternionConvolution", self.out_channels // 4, weights)
+        outputs, weights = self.out_channels // 4, self._weights(PARTS)
+        return self._convolve(input, "QuaternionConvolution", outputs, weights, self._product)
 
 
 class TransposedConvolution(Convolution):
@@ -95,9 +95,7 @@ class TransposedConvolution(Convolution):
     def _padding_for(self, input: Tensor, output_size: Sequence[int]) -> list[int]:
         axes = self.axes
         each = zip(input.shape[-axes:], self.stride, self.padding, self._reaches(), strict=True)
-        least = [
-            (size - 1) * stride - 2 * pad + reach + 1 for size, stride, pad, reach in each
-        ]
+        least = [(size - 1) * stride - 2 * pad + reach + 1 for size, stride, pad, reach in each]
         extra = [wanted - n for wanted, n in zip(output_size[-axes:], least, strict=False)]
         if len(output_size) not in (axes, input.dim()) or not all(
             0 <= n < stride for n, stride in zip(extra, self.stride, strict=True)

@@ -52,7 +52,7 @@ class QuaternionLinear(QuaternionWeights):
         weights = self._weights(TRANSPOSED_PARTS)
         settings = (
             f"inner_product_param {{ num_output: {self.out_features // 4} "
-            f"bias_term: {len(weights[0]) > 1} }}"
+            f"bias_term: {len(weights[0]) > 1} {self._product} }}"
         )
         return along_last_axis(self, input, 4, ("QFC", settings), weights)
 

@@ -1,8 +1,12 @@
 """The same layers under the names and arguments of Orkis's Pytorch-Quaternion-Neural-Networks."""
 
+import torch
+from torch import nn
+
 from caffe.nn.checks import Sizes
 from caffe.nn.convolution import Convolution, TransposedConvolution
 from caffe.nn.linear import QuaternionLinear
+from caffe.nn.weights import QuaternionWeights
 from caffe.support.errors import ArgumentError
 
 _AXES = {"convolution1d": 1, "convolution2d": 2, "convolution3d": 3}
@@ -14,9 +18,15 @@ def _axes(operation: str) -> int:
     return _AXES[operation]
 
 
-def _refuse_rotation(rotation: bool, scale: bool = False) -> None:
-    if rotation or scale:
-        raise ArgumentError("caffe.nn has no form with rotation=True or scale=True")
+def _set_rotation(
+    layer: QuaternionWeights, rotation: bool, quaternion_format: bool, scale: bool
+) -> None:
+    if scale or (rotation and not quaternion_format):
+        raise ArgumentError("caffe.nn rotates only with quaternion_format=True and scale=False")
+    if rotation:
+        layer._product = "product: UNIT_ROTATION"
+        # Unused, but part of the state dict.
+        layer.zero_kernel = nn.Parameter(torch.zeros_like(layer.r_weight), requires_grad=False)
 
 
 class QuaternionConv(Convolution):
@@ -38,7 +48,6 @@ class QuaternionConv(Convolution):
         quaternion_format: bool = True,
         scale: bool = False,
     ) -> None:
-        _refuse_rotation(rotation, scale)
         self.axes = _axes(operation)
         super().__init__(
             *(in_channels, out_channels, kernel_size, stride, padding, dilatation, groups, bias),
@@ -46,6 +55,7 @@ class QuaternionConv(Convolution):
             weight_init=weight_init,
             seed=seed,
         )
+        _set_rotation(self, rotation, quaternion_format, scale)
 
 
 class QuaternionTransposeConv(TransposedConvolution):
@@ -67,7 +77,8 @@ class QuaternionTransposeConv(TransposedConvolution):
         rotation: bool = False,
         quaternion_format: bool = False,
     ) -> None:
-        _refuse_rotation(rotation)
+        if rotation:
+            raise ArgumentError("QuaternionTransposeConv has no form with rotation=True")
         self.axes = _axes(operation)
         super().__init__(
             *(in_channels, out_channels, kernel_size, stride, padding, output_padding, groups),
@@ -91,5 +102,5 @@ class QuaternionLinearAutograd(QuaternionLinear):
         quaternion_format: bool = True,
         scale: bool = False,
     ) -> None:
-        _refuse_rotation(rotation, scale)
         super().__init__(in_features, out_features, bias, init_criterion, weight_init, seed)
+        _set_rotation(self, rotation, quaternion_format, scale)

@@ -30,6 +30,8 @@ def draw(shape: Sequence[int], kind: str, sigma: float, seed: int | None) -> Ten
 class QuaternionWeights(nn.Module):  # type: ignore[misc]
     """A module with r_weight, i_weight, j_weight, k_weight and bias."""
 
+    _product = ""  # a setting of its layer, for another than Hamilton's
+
     def _create(
         self,
         shape: tuple[int, ...],
