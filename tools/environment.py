@@ -24,16 +24,22 @@ def run(*command: object) -> None:
         sys.exit(process.returncode)
 
 
+def pip_install(programs: Path = PROGRAMS) -> list[str]:
+    """The start of the command, for an environment that this creates if need be."""
+    if not (programs / "pip").exists():
+        venv.create(programs.parent, with_pip=True)
+    python = str(programs / "python")
+    return [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+
+
 def install(
     extras: list[str], *cmake_options: str, programs: Path = PROGRAMS, build: Path = BUILD
 ) -> None:
-    if not (programs / "pip").exists():
-        venv.create(programs.parent, with_pip=True)
+    pip = pip_install(programs)
     print(
         f"Building qcaffe in {programs.parent.relative_to(ROOT)} (a few minutes the first time)",
         flush=True,
     )
-    pip = [programs / "python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     # Build tools that stay in place let later builds reuse the objects.
     run(*pip, "scikit-build-core", "nanobind", "cmake", "ninja")
     settings = [f"-Cbuild-dir={build}", *(f"-Ccmake.define.{option}" for option in cmake_options)]

@@ -75,7 +75,8 @@ class Constant final : public Operator {
 
   void forward(Recorder& recorder, const Ports& ports) const override {
     for (size_t i = 0; i < values_.size(); ++i) {
-      if (values_[i]) recorder.copy(ports.top[i].count(), recorder.use(values_[i]), ports.top[i].data);
+      if (values_[i])
+        recorder.copy(ports.top[i].count(), recorder.use(values_[i]), ports.top[i].data);
     }
     layer_->forward(recorder, ports);
   }
@@ -150,16 +151,27 @@ Function::Function(Net& net, const Signature& signature)
   Recording recordings[] = {with_lent_state(forward.take()), {}};
   if (backward) {
     Recorder recorder(net.backend(), &faults_, graph.any_size);
+    const SlotSet inputs = fetch_inputs_again(graph, recorder);
     recorder.start_fresh_gradients();
     graph.record_backward(recorder);
     move_parameters(recorder, true);
     recordings[1] = with_lent_state(recorder.take());
-    activations_ = place_activations(recordings[0], recordings[1]);
+    activations_ = place_activations(recordings[0], recordings[1], inputs);
   }
   for (int i = 0; i <= backward; ++i) {
     passes_[i] =
         std::make_unique<BorrowingProgram>(std::move(recordings[i]), activations_, net.backend());
   }
+}
+
+// The caller usually holds its inputs anyway, so copies on the tape would double their memory.
+SlotSet Function::fetch_inputs_again(Graph graph, Recorder& recorder) {
+  std::erase_if(graph.nodes,
+                [](const Node& node) { return !node.as<Boundary>() || node.top.empty(); });
+  graph.record_forward(recorder);
+  SlotSet slots;
+  for (const Node& node : graph.nodes) slots.insert(graph.values[node.top[0]].data.get());
+  return slots;
 }
 
 // The net's layers between boundaries, with only the gradients that lead to a wanted one.
@@ -207,7 +219,8 @@ std::vector<LoweredPtr> Function::lower(Net& net, const Signature& signature) {
     if (std::ranges::any_of(own.top, &LoweredLayer::Top::given)) {
       std::vector<BufferPtr> values;
       for (size_t i = 0; i < tops.size(); ++i)
-        values.push_back(std::exchange(own.top[i].given, false) ? net.blobs()[tops[i]]->data() : nullptr);
+        values.push_back(std::exchange(own.top[i].given, false) ? net.blobs()[tops[i]]->data()
+                                                                : nullptr);
       own.op = std::make_shared<Constant>(own.op, std::move(values));
     }
     const Params& params = own.layer->params();
@@ -255,7 +268,8 @@ void Function::move_parameters(Recorder& recorder, bool backward) const {
   for (const auto& [argument, array, own] : weights_) {
     if (backward && !argument.wants_gradient) continue;
     // Blocks within one array, such as a bias's, span all of it.
-    const Port port{argument.apart ? own.shape : Shape{own.shape.count()}, recorder.use(own.data), recorder.use(own.diff)};
+    const Port port{argument.apart ? own.shape : Shape{own.shape.count()}, recorder.use(own.data),
+                    recorder.use(own.diff)};
     if (backward) recorder.started(port.diff, port.count());  // if no layer has written it
     if (!is_as_ours(argument))
       move(recorder, argument, array + backward * values_, port, backward, !backward);
@@ -288,6 +302,14 @@ Recording Function::with_lent_state(Recording recording) const {
 BorrowingProgram& Function::pass(bool backward) const {
   require(passes_[backward] != nullptr, "no gradient was asked for, so there is no backward pass");
   return *passes_[backward];
+}
+
+std::vector<Kernel> Function::kernels() const {
+  std::vector<Kernel> all;
+  for (const auto& pass : passes_) {
+    if (pass) std::ranges::move(kernels_of(pass->program().body.stages), std::back_inserter(all));
+  }
+  return all;
 }
 
 void Function::run(bool backward, const BorrowingProgram::Loan& loan) {

@@ -45,12 +45,14 @@ class Function {
   // Without any gradient to find, there is no backward pass.
   bool has_backward() const { return passes_[1] != nullptr; }
   BorrowingProgram& pass(bool backward) const;
+  std::vector<Kernel> kernels() const;
   void run(bool backward, const BorrowingProgram::Loan& loan);
 
  private:
   class Boundary;
 
   std::vector<LoweredPtr> lower(Net& net, const Signature& signature);
+  static SlotSet fetch_inputs_again(Graph graph, Recorder& recorder);
   void lend_state(const LoweredLayer& layer);
   void lend_parameters(const Net& net, const Signature& signature, Graph& graph);
   void move_parameters(Recorder& recorder, bool backward) const;

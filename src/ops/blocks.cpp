@@ -137,20 +137,31 @@ template <class Theirs, class Ours>
 struct MoveQuaternions {
   Blocks<Theirs> theirs;
   Tensor<Ours> ours;
+  Index pixels, run;  // of all items, and in a call
 
   template <int L>
-  CAFFE_INLINE void at(Index item, Index pixel, Index, Index q) const {
-    const Index offset = item * theirs.item_stride + pixel * theirs.pixel_stride + q;
+  CAFFE_INLINE void at(Index, Index number, Index, Index q) const {
+    const Index count = ours.channels / 4, end = min((number + 1) * run, pixels);
+    for (Index pixel = number * run; pixel < end; ++pixel) {
+      const Index offset = pixel * theirs.pixel_stride;
+      Ours* const first = ours.data + pixel * ours.channels;
+      if (count >= L) {  // the last pack overlaps the one before
+        move<L>(offset + min(q, count - L), first + 4 * min(q, count - L));
+        continue;
+      }
+      for (Index n = 0; n < count; ++n) {
+        move_one(theirs.r + offset + n, first + 4 * n, 1);
+        move_one(theirs.i + offset + n, first + 4 * n + 1, theirs.vector_sign);
+        move_one(theirs.j + offset + n, first + 4 * n + 2, theirs.vector_sign);
+        move_one(theirs.k + offset + n, first + 4 * n + 3, theirs.vector_sign);
+      }
+    }
+  }
+
+  template <int L>
+  CAFFE_INLINE void move(Index offset, Ours* first) const {
     Theirs* const blocks[] = {theirs.r + offset, theirs.i + offset, theirs.j + offset,
                               theirs.k + offset};
-    Ours* const first = ours.data + ours.offset(item, pixel, 4 * q);
-    if (4 * (q + L) > ours.channels) {
-      for (Index n = 0; 4 * (q + n) < ours.channels; ++n) {
-        CAFFE_UNROLL
-        for (int c = 0; c < 4; ++c) move_one(blocks[c] + n, first + 4 * n + c, theirs.sign(c));
-      }
-      return;
-    }
     Array<Pack<L>, 4> p;
     if constexpr (std::is_const_v<Theirs>) {
       CAFFE_UNROLL
@@ -190,7 +201,9 @@ void record(Recorder& recorder, Index items, Index pixels, Blocks<Theirs> theirs
   const bool both_channels_last = theirs.number_stride == 1 && ours.channel_stride == 1;
   // A GPU's neighbouring threads follow their side, of which each takes single floats.
   const Tensor<float> order{.channel_stride = theirs.number_stride};
-  if (on_cpu && theirs.components == 1 && both_channels_last) {
+  const bool is_one_quaternion =
+      theirs.components == 4 && theirs.pixel_stride == 4 && channels == 4;
+  if (on_cpu && both_channels_last && (theirs.components == 1 || is_one_quaternion)) {
     if constexpr (std::is_const_v<Theirs>) {
       recorder.copy(items * pixels * channels, theirs.r, ours.data);
     } else {
@@ -204,8 +217,10 @@ void record(Recorder& recorder, Index items, Index pixels, Blocks<Theirs> theirs
     recorder.map_channels({items, max(pixels / Move::kPixels, 1), 1, channels}, order,
                           Move{theirs, ours, pixels}, min(pixels, Move::kPixels) / 2);
   } else if (on_cpu && theirs.components == 4 && both_channels_last) {
-    recorder.map_channels({items, pixels, 1, channels / 4}, order,
-                          MoveQuaternions<Theirs, Ours>{theirs, ours}, 2);
+    const Index run = ceil_div(1024, channels);
+    recorder.map_channels({1, ceil_div(items * pixels, run), 1, channels / 4}, order,
+                          MoveQuaternions<Theirs, Ours>{theirs, ours, items * pixels, run},
+                          2 * run);
   } else {
     recorder.map_channels({items, pixels, 1, channels}, order,
                           MovePixels<Theirs, Ours>{theirs, ours}, 2);

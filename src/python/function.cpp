@@ -43,7 +43,7 @@ void bind_function(nb::module_& m) {
                      return Shapes(self.output_shapes().begin(), self.output_shapes().end());
                    })
       .def_prop_ro("state_bytes", &Function::state_bytes)
-.def_prop_ro("seed_offsets", &Function::seed_offsets)
+      .def_prop_ro("seed_offsets", &Function::seed_offsets)
       .def_prop_ro("tape_bytes", &Function::tape_bytes)
       .def_prop_ro("has_backward", &Function::has_backward)
       .def("scratch_bytes", [](const Function& self,
@@ -54,6 +54,7 @@ void bind_function(nb::module_& m) {
             return self.pass(backward).arguments(written);
           },
           "backward"_a, "written"_a)
+      .def("kernels", &Function::kernels)
       .def("run", run, "backward"_a, "arrays"_a, "tape"_a, "scratch"_a, "stream"_a,
            "Takes addresses, which the caller vouches for.");
 

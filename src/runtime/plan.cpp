@@ -25,7 +25,8 @@ Recording Plan::record(const Routine& routine) const {
   return recorder.take();
 }
 
-Activations place_activations(const Recording& forward, Recording& backward) {
+Activations place_activations(const Recording& forward, Recording& backward,
+                              const SlotSet& remade) {
   Activations activations;
   prune_dead_steps(backward, SlotFlags(backward.slots.size()));
   SlotSet needed;
@@ -35,7 +36,7 @@ Activations place_activations(const Recording& forward, Recording& backward) {
   for (const Step& step : forward.steps) {
     for (const Access& access : step.accesses) {
       const Slot* const slot = forward.slots[access.slot].get();
-      if (access.writes && slot->hidden() && needed.contains(slot) &&
+      if (access.writes && slot->hidden() && needed.contains(slot) && !remade.contains(slot) &&
           activations.offsets.emplace(slot, activations.bytes).second) {
         activations.bytes += Arena::size_of(*slot);
       }

@@ -29,8 +29,9 @@ struct Context {
 };
 
 // Places the hidden slots that a forward pass writes and its backward pass needs. The backward pass
-// loses its dead steps.
-Activations place_activations(const Recording& forward, Recording& backward);
+// loses its dead steps, and makes the `remade` slots for itself.
+Activations place_activations(const Recording& forward, Recording& backward,
+                              const SlotSet& remade = {});
 
 // The graph of some layers after its passes, and the programs that have been recorded from it.
 class Plan {

@@ -57,11 +57,11 @@ def randomised(module):
     return module
 
 
-def compare(module, reference, x, tolerance=1e-4):
+def compare(module, reference, x, tolerance=1e-4, prepare=lambda x: x):
     """The output and all gradients, twice over from one forward pass. Returns the output."""
     twin, x = copy.deepcopy(module).double(), x.requires_grad_()
     exact = x.detach().double().requires_grad_()
-    y, expected = module(x), reference(twin, exact)
+    y, expected = module(prepare(x)), reference(twin, exact)
     close(y, expected, tolerance)
     gradient = torch.randn(y.shape)
     wanted = torch.autograd.grad(expected, [exact, *twin.parameters()], gradient.double())

@@ -95,12 +95,14 @@ def test_every_way_of_changing_weights_is_seen(layer):
         layer(x)
 
 
-def test_backward_reads_what_forward_saw(layer):
+def test_an_output_may_change_in_place_but_an_input_may_not(layer):
     x = torch.randn(2, 8, 5, 5)
     (expected,) = torch.autograd.grad(convolution(layer, x).relu().sum(), layer.r_weight)
     y = layer(x).relu_()
+    close(torch.autograd.grad(y.sum(), layer.r_weight, retain_graph=True)[0], expected)
     x.zero_()
-    close(torch.autograd.grad(y.sum(), layer.r_weight)[0], expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 def test_a_change_to_weights_that_backward_reads_is_refused(model):

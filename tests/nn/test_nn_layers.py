@@ -100,6 +100,7 @@ def test_fqrelu(shape, dim):
     expected = reference(None, x := x.detach())
     assert nn.FQReLU(True, dim)(x) is x
     assert torch.equal(x, expected)
+    compare(nn.FQReLU(True, dim), reference, torch.randn(shape), prepare=torch.clone)
 
 
 @pytest.mark.parametrize("window", [(2, None, 0), (3, 2, 1), ((2, 3), (3, 1), (1, 0)), (1, 4, 0)])

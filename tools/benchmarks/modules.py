@@ -15,6 +15,7 @@ from benchmarks.measuring import Table, place, repeated, scaled, seconds_each
 from caffe import models
 from peers import layers as peer
 from peers.graph import Graph
+from peers.recurrent import expanded, step_by_step
 
 STUDY_MODELS = [
     "mnist/FQReLU-QFC-1",
@@ -84,6 +85,33 @@ def study_models(names: list[str], batch: int | None) -> Iterator[Case]:
         yield name, caffe.nn.Net(project.deploy, "subject.caffemodel"), theirs, x
 
 
+class _Sequences(torch.nn.Module):  # type: ignore[misc]
+    """Gives the output of a recurrent module, as `compute` finds it."""
+
+    def __init__(self, module: Any, compute: Any) -> None:
+        super().__init__()
+        self.module, self.compute = module, compute
+
+    def forward(self, x: Any) -> Any:
+        return self.compute(self.module, x)[0]
+
+
+def recurrent_layers() -> Iterator[tuple[str, Case]]:
+    for steps, items, inputs, width in ((50, 8, 64, 64), (100, 32, 160, 256), (50, 16, 256, 1024)):
+        x = torch.randn(steps, items, inputs, requires_grad=True)
+        for kind in (caffe.nn.QuaternionLSTM, caffe.nn.QuaternionGRU):
+            module = kind(inputs, width)
+            peers = {"torch.nn's, on expanded weights": expanded}
+            if kind is caffe.nn.QuaternionLSTM:
+                peers["expanding in each step"] = step_by_step
+            for how, compute in peers.items():
+                pair = _Sequences(module, kind.forward), _Sequences(module, compute)
+                yield (
+                    f"Recurrent, beside {how}",
+                    (f"{module.kind} to {width}, beside {how}", *pair, x),
+                )
+
+
 def both_passes(module: Any, tensors: list[Any], x: Any, gradient: Any) -> Any:
     y = module(x)
     return y, *torch.autograd.grad(y, tensors, gradient)
@@ -122,13 +150,15 @@ def run(options: argparse.Namespace) -> None:
     table = Table(
         f"Milliseconds, with seed {seed}", "Module", "Input", "caffe.nn", "eager", "Speed-up"
     )
-    chosen = options.models or ["wide", "narrow", *STUDY_MODELS]
+    chosen = options.models or ["wide", "narrow", "recurrent", *STUDY_MODELS]
     for word, kind, sizes in (
         ("wide", "From 16 quaternion channels up", (16, 128)),
         ("narrow", "Fewer channels", (1, 15)),
     ):
         for case in random_layers(random.Random(seed), options.count * (word in chosen), *sizes):
             measure(table, kind, case)
+    for kind, case in recurrent_layers() if "recurrent" in chosen else ():
+        measure(table, kind, case)
     for case in study_models([name for name in chosen if "/" in name], options.batch):
         measure(table, "Study models", case, other_layout=True)
     table.finish()

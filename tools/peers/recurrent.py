@@ -40,3 +40,19 @@ def expanded(module: Any, x: Any, states: Any = None) -> Any:
     if isinstance(y, PackedSequence):
         return y._replace(data=_regrouped(y.data, -1, directions, 4)), states
     return _regrouped(y, -1, directions, 4), states
+
+
+def step_by_step(lstm: Any, x: Tensor) -> Any:
+    """One layer and direction as the libraries run it: each step calls an expanding layer."""
+
+    def linear(own: Any, rows: Tensor) -> Tensor:
+        matrix = hamilton_matrix(*(getattr(own, f"{c}_weight").T for c in "rijk"))
+        return torch.nn.functional.linear(rows, matrix, own.bias)
+
+    hidden = cell = x.new_zeros(x.shape[1], lstm.hidden_size)
+    outputs = []
+    for share in linear(lstm.ih_l0, x):
+        i, f, g, o = _regrouped(share + linear(lstm.hh_l0, hidden), 1, 4, 4).chunk(4, 1)
+        cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+        outputs.append(hidden := o.sigmoid() * cell.tanh())
+    return torch.stack(outputs), (hidden, cell)

@@ -234,7 +234,7 @@ def torch_weights_of(
     `like` is the model's state dict, which gives the keys, the shapes and any values that the net
     has no place for, such as counts of batches.
     """
-    state = {key: np.array(values) for key, values in like.items()}
+    state = {key: np.asarray(values).copy() for key, values in like.items()}
     # Loading the elements' numbers shows where each one goes, and with which sign.
     ends = np.cumsum([1, *(values.size for values in state.values())])
     spans = dict(zip(state, map(np.arange, ends, ends[1:]), strict=True))
