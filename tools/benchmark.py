@@ -26,6 +26,7 @@ SUITES = (
     "runtimes",
     "predicting",
     "layers",
+    "modules",
     "sources",
     "startup",
     "memory",
