@@ -28,6 +28,15 @@ class Faults {
   std::vector<Message> messages_;
 };
 
+// The processes that train one net together. The pointers are to the device's memory, and on a GPU
+// each call is ordered among the kernels of the calling thread.
+struct Workers {
+  int count;
+  std::function<void(float* values, Index count)> start_sum;
+  std::function<void()> finish_sums;
+  std::function<void(float* value)> average;  // it has finished when the next step starts
+};
+
 // Collects the steps of a program. Nothing runs while recording, and the pointers handed out are
 // placeholders: offset them and put them in functors, but never follow them.
 class Recorder {
@@ -140,6 +149,14 @@ class Recorder {
   void copy_rows(Index rows, Index length, const CopyRows& copy);
   void add(Index count, const float* a, const float* b, float* to);
 
+  // Null for a net that is alone.
+  void set_workers(std::shared_ptr<const Workers> workers) { workers_ = std::move(workers); }
+  // In a solver's iteration, replaces a number with the mean of all the workers'.
+  void average_over_workers(float* value);
+  // A step that the host takes between the device's. Such steps keep their order, are never
+  // dropped, and are left out of a replay.
+  void on_host(float* values, std::function<void(float*)> action);
+
   // For backends: a step with its own way of launching.
   template <class F>
   void add(const F& functor, CpuLaunch cpu, GpuLaunch gpu) {
@@ -171,6 +188,7 @@ class Recorder {
   BackendPtr backend_;
   Faults* faults_;
   bool any_size_;
+  std::shared_ptr<const Workers> workers_;
   std::string name_, place_;
   std::unordered_map<std::intptr_t, Index> slot_numbers_;
   std::unordered_map<std::string, const float*> made_;

@@ -20,6 +20,10 @@ static_assert(Shape::kMaxCount * sizeof(float) < Index(1) << kOffsetBits);
 // Leaves room for the sums and round-ups in index arithmetic.
 constexpr Index kNarrowLimit = Index(1) << 30;
 
+struct HostStep {
+  float* values;
+};
+
 std::string type_name(const std::type_info& type) {
   const std::unique_ptr<char, void (*)(void*)> name(
       abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), std::free);
@@ -199,6 +203,15 @@ void Recorder::copy_rows(Index rows, Index length, const CopyRows& copy) {
 
 void Recorder::add(Index count, const float* a, const float* b, float* to) {
   map(count, Add{a, b, to});
+}
+
+void Recorder::average_over_workers(float* value) {
+  if (workers_) on_host(value, workers_->average);
+}
+
+void Recorder::on_host(float* values, std::function<void(float*)> action) {
+  add(HostStep{values}, {.units = 1}, {.entry = {}, .blocks = 1});
+  recording_.steps.back().on_host = std::move(action);
 }
 
 void Recorder::add_step(const void* functor, Index bytes, const std::type_info& type, CpuLaunch cpu,

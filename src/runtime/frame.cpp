@@ -1,5 +1,6 @@
 #include "runtime/frame.hpp"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -7,6 +8,51 @@
 #include "caffe/kernel/random.hpp"
 
 namespace caffe {
+namespace {
+
+// The device's stages, cut where the host has a step. On a GPU each piece is a CUDA graph.
+class CutExecutable final : public Executable {
+ public:
+  CutExecutable(std::vector<Stage> stages, Backend& backend, bool runs_host_steps) {
+    std::vector<Stage> uncut;
+    const auto cut = [&] {
+      if (uncut.empty()) return;
+      const std::shared_ptr<Executable> piece = backend.compile(std::exchange(uncut, {}));
+      actions_.push_back([piece] { piece->launch(1); });
+    };
+    for (Stage& stage : stages) {
+      for (const Step& step : stage) {
+        if (!step.on_host || !runs_host_steps) continue;
+        cut();
+        actions_.push_back(
+            std::bind_front(step.on_host, static_cast<float*>(step.address(step.accesses[0]))));
+      }
+      std::erase_if(stage, [](const Step& step) { return bool(step.on_host); });
+      if (!stage.empty()) uncut.push_back(std::move(stage));
+    }
+    cut();
+  }
+
+  void launch(Index times) override {
+    for (Index run = 0; run < times; ++run) {
+      for (const auto& action : actions_) action();
+    }
+  }
+
+ private:
+  std::vector<std::function<void()>> actions_;
+};
+
+std::unique_ptr<Executable> compile(std::vector<Stage> stages, Backend& backend,
+                                    bool runs_host_steps) {
+  for (const Stage& stage : stages) {
+    if (std::ranges::any_of(stage, [](const Step& step) { return bool(step.on_host); }))
+      return std::make_unique<CutExecutable>(std::move(stages), backend, runs_host_steps);
+  }
+  return backend.compile(std::move(stages));
+}
+
+}  // namespace
 
 void* Block::reserve(Backend& backend, Index bytes) {
   if (bytes > bytes_) {
@@ -36,7 +82,7 @@ void Frame::bind(Memory& memory, Block& arena, void* activations) {
       place(addresses_[slot], buffers_[slot]->address(backend_));
     }
   }
-  if (body_moved_) body_ = backend_->compile(bound(program_->body));
+  if (body_moved_) body_ = compile(bound(program_->body), *backend_, !memory.is_replay());
   body_moved_ = false;
   prepare_if_outdated();
 }
@@ -104,7 +150,7 @@ std::vector<StageTime> Frame::profile() {
       previous = &step.name;
     }
     const auto seconds = [&](int repeats, int launches) {
-      const auto repeated = backend_->compile(std::vector<Stage>(repeats, stage));
+      const auto repeated = compile(std::vector<Stage>(repeats, stage), *backend_, false);
       double least = INFINITY;
       for (int trial = 0; trial < kTrials; ++trial) {
         const auto start = std::chrono::steady_clock::now();

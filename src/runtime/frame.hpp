@@ -14,6 +14,7 @@ class Memory {
  public:
   // For a slot that is not hidden. The buffer has to outlive the run.
   virtual Buffer& find(const Slot& slot, bool writes) = 0;
+  virtual bool is_replay() const { return false; }
 
  protected:
   ~Memory() = default;

@@ -62,7 +62,7 @@ void prune_dead_steps(Recording& recording, SlotFlags kept) {
     const bool matters = std::ranges::any_of(step->accesses, [&](const Access& access) {
       return access.writes && (!recording.slots[access.slot]->hidden() || needed[access.slot]);
     });
-    if (!matters) continue;
+    if (!matters && !step->on_host) continue;
     for (const Access& access : step->accesses) needed[access.slot] = true;
     live.push_back(std::move(*step));
   }
@@ -97,8 +97,9 @@ std::vector<Stage> group_into_stages(std::vector<Step> steps, size_t slots) {
   };
   std::vector<Earliest> earliest(slots);
   std::vector<Stage> stages;
+  Index last_on_host = 0;
   for (Step& step : steps) {
-    Index stage = 0;
+    Index stage = step.on_host ? last_on_host : 0;
     for (const Access& access : step.accesses) {
       const Earliest& slot = earliest[access.slot];
       stage = max(stage, access.writes ? slot.write : slot.read);
@@ -108,6 +109,7 @@ std::vector<Stage> group_into_stages(std::vector<Step> steps, size_t slots) {
       slot.write = max(slot.write, stage + 1);
       if (access.writes) slot.read = stage + 1;
     }
+    if (step.on_host) last_on_host = stage;
     if (stage == std::ssize(stages)) stages.emplace_back();
     stages[stage].push_back(std::move(step));
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <typeinfo>
 #include <vector>
@@ -56,6 +57,8 @@ struct Step {
   std::vector<Int64> arguments;
   std::vector<std::string> sources;
   bool needs_wide_index = false, any_size = false;
+  // Set for a host step, which no backend sees. It is called with the address of its one access.
+  std::function<void(float*)> on_host;
 
   Kernel kernel() const;
   void* address(const Access& access) const;

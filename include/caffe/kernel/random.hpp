@@ -63,6 +63,15 @@ struct Random {
 struct Cursor {
   UInt64 seed;
   Int64 passes;
+  // Workers take the parts of one large batch in turn. These many come before this one, and after.
+  Int64 parts_before = 0, parts_after = 0;
+
+  // An item's number in the whole batch, of which each worker has `items`.
+  CAFFE_INLINE Int64 in_batch(Int64 item, Int64 items) const { return parts_before * items + item; }
+  // Its number in the endless sequence of all batches.
+  CAFFE_INLINE Int64 in_sequence(Int64 item, Int64 items) const {
+    return passes * (parts_before + 1 + parts_after) * items + in_batch(item, items);
+  }
 };
 
 struct AdvanceCursor {

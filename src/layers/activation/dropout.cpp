@@ -8,14 +8,17 @@ struct Drop {
   CAFFE_KERNEL;
   const Cursor* cursor;
   int passes_ago;
+  Index items;
   float ratio, kept_factor;
   Input from;
   Tensor<float> to;
 
   template <int L>
   CAFFE_INLINE void at(Index item, Index pixel, Index c) const {
-    const Random random =
-        Random{cursor->seed}.fork(cursor->passes - passes_ago).fork(item).fork(pixel);
+    const Random random = Random{cursor->seed}
+                              .fork(cursor->passes - passes_ago)
+                              .fork(cursor->in_batch(item, items))
+                              .fork(pixel);
     alignas(16) float factors[L / Width];
     for (int i = 0; i < L / Width; ++i)
       factors[i] = random.uniform(c / Width + i) < ratio ? 0 : kept_factor;
@@ -84,8 +87,9 @@ class DroppingLayer : public Layer {
 
   void drop(Recorder& recorder, const Port& port, int passes_ago, Input from,
             Tensor<float> to) const {
-    map_pixels(recorder, port.shape.size_or_one(0), port.geometry(), to,
-               Drop<Width>{recorder.use<Cursor>(cursor()), passes_ago, ratio_,
+    const Index items = port.shape.size_or_one(0);
+    map_pixels(recorder, items, port.geometry(), to,
+               Drop<Width>{recorder.use<Cursor>(cursor()), passes_ago, items, ratio_,
                            scales_train() ? 1 / (1 - ratio_) : 1, from, to});
   }
 

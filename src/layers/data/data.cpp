@@ -93,7 +93,7 @@ class DataLayer : public Layer {
   bool needs_reshape() override {
     if (!source().shape_of) return false;
     const Cursor now = *cursor()->read<Cursor>();
-    const Shape next = source().shape_of(order_.at(now.passes, now.seed));
+    const Shape next = source().shape_of(order_.at(now.in_sequence(0, 1), now.seed));
     return std::exchange(shape_, next) != next;
   }
 
@@ -127,9 +127,10 @@ class DataLayer : public Layer {
     if (now.seed != window_.seed || now.passes < window_.passes ||
         now.passes + least > window_.passes + window_batches_) {
       window_ = kNoWindow;  // in case the read fails
-      const Cursor next{now.seed, now.passes + window_batches_ / least * least};
+      Cursor next = now;
+      next.passes += window_batches_ / least * least;
       source().read(picks(now), picks(next), pixels_->overwrite<void>(), labels_->overwrite());
-      *window_start_->overwrite<Int64>() = now.passes * batch_;
+      *window_start_->overwrite<Int64>() = now.passes;
       window_ = now;
     }
     return window_.passes + window_batches_ - now.passes;
@@ -182,13 +183,16 @@ class DataLayer : public Layer {
 
   virtual bool is_list() const { return false; }
 
-  Records::Picks picks(Cursor start) const {
+  Records::Picks picks(Cursor place) const {
     Records::Picks result;
-    for (Int64 i = start.passes * batch_; i < (start.passes + window_batches_) * batch_; ++i) {
-      // The same bits from which AssembleBatch would take the crop's offsets.
-      const Random random = transform_draws(start.seed, i);
-      result.emplace_back(order_.at(i, start.seed),
-                          random.fork(0).state >> 32 << 32 | random.fork(1).state >> 32);
+    for (const Int64 end = place.passes + window_batches_; place.passes < end; ++place.passes) {
+      const Batch batch{order_, batch_, &place, nullptr};
+      for (Index item = 0; item < batch_; ++item) {
+        // The same bits from which AssembleBatch would take the crop's offsets.
+        const Random random = batch.draws(item);
+        result.emplace_back(batch.record(item),
+                            random.fork(0).state >> 32 << 32 | random.fork(1).state >> 32);
+      }
     }
     return result;
   }
@@ -298,9 +302,8 @@ class DataLayer : public Layer {
               shape_);
       for (Index i = 1; i < arrays_; ++i) {
         const Shape& other = source().others[i - 1];
-        require(other.count(1) == 1 || follows_image(other),
-                "an array of shape ", other, " cannot be cropped or mirrored with images of shape ",
-                shape_);
+        require(other.count(1) == 1 || follows_image(other), "an array of shape ", other,
+                " cannot be cropped or mirrored with images of shape ", shape_);
       }
     }
     require(crop <= min(shape[1], shape[2]) + 2 * pad, "crop_size ", crop,

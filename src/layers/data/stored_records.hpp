@@ -22,20 +22,20 @@ CAFFE_INLINE Random transform_draws(UInt64 seed, Int64 position) {
   return Random{seed}.fork(1).fork(position);
 }
 
-// The batch that a pass takes. Memory holds all records, or those from *first_position on.
+// The batch that a pass takes. Memory holds all records, or this worker's from *first_pass on.
 struct Batch {
   RecordOrder order;
   Index size;
   const Cursor* cursor;
-  const Int64* first_position;
+  const Int64* first_pass;
 
-  CAFFE_INLINE Int64 position(Index item) const { return cursor->passes * size + item; }
+  CAFFE_INLINE Int64 position(Index item) const { return cursor->in_sequence(item, size); }
   CAFFE_INLINE Random draws(Index item) const {
     return transform_draws(cursor->seed, position(item));
   }
   CAFFE_INLINE Index record(Index item) const {
-    return first_position ? position(item) - *first_position
-                          : order.at(position(item), cursor->seed);
+    return first_pass ? (cursor->passes - *first_pass) * size + item
+                      : order.at(position(item), cursor->seed);
   }
 };
 
