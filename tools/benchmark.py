@@ -29,6 +29,7 @@ SUITES = (
     "memory",
     "compilation",
     "habits",
+    "workers",
 )
 
 

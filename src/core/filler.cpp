@@ -15,11 +15,12 @@ struct DrawValues {
   Distribution distribution;
   const Cursor* cursor;
   Index component_stride;
-  Index row_stride, element_stride;
+  Index rows, row_stride, element_stride;
   float* values;
 
   CAFFE_INLINE void operator()(Index, Index row, Index i) const {
-    const Random random = Random{cursor->seed}.fork(cursor->passes).fork(row);
+    const Random random =
+        Random{cursor->seed}.fork(cursor->passes).fork(cursor->in_batch(row, rows));
     const Random own = random.fork(i);
     float value;
     if (distribution.kind == Distribution::kQuaternionPolar) {
@@ -155,12 +156,12 @@ void Filler::record(Recorder& recorder, const Cursor* cursor, float* values) con
   constexpr Index kCyclesPerDraw = 64;
   if (fans_.transposed) {
     recorder.map(Extent{1, rest, first},
-                 DrawValues{distribution, cursor, fans_.component_stride, 1, rest, values}, 1,
+                 DrawValues{distribution, cursor, fans_.component_stride, rest, 1, rest, values}, 1,
                  kCyclesPerDraw);
   } else {
     recorder.map(Extent{1, first, rest},
-                 DrawValues{distribution, cursor, fans_.component_stride, rest, 1, values}, 1,
-                 kCyclesPerDraw);
+                 DrawValues{distribution, cursor, fans_.component_stride, first, rest, 1, values},
+                 1, kCyclesPerDraw);
   }
   if (type_ == "positive_unitball") recorder.map(first, NormaliseRows{rest, values}, rest);
 }

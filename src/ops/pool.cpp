@@ -146,6 +146,7 @@ struct StochasticPool {
   CAFFE_KERNEL;
   PoolWindow window;
   const Cursor* cursor;
+  Index items;
   Input from;
   Epilogue to;
   Tensor<float> winners;
@@ -159,8 +160,10 @@ struct StochasticPool {
       squares = squares + value * value;
     });
     if (cursor) {
-      const Random random =
-          Random{cursor->seed}.fork(cursor->passes).fork(n).fork(window.output(y, x));
+      const Random random = Random{cursor->seed}
+                                .fork(cursor->passes)
+                                .fork(cursor->in_batch(n, items))
+                                .fork(window.output(y, x));
       Pack<L> left = total;
       CAFFE_UNROLL
       for (int lane = 0; lane < L; ++lane) left.lanes[lane] *= random.uniform(c + lane);
@@ -273,8 +276,9 @@ void Pool::forward(Recorder& recorder, const Ports& ports) const {
                    {{rows, columns}, AxisWeights::of(rows), AxisWeights::of(columns), from, to});
   } else if (method == Method::kRandomDraw || method == Method::kExpectedDraw) {
     Cursor* const place = recorder.use<Cursor>(cursor);
-    recorder.map_channels(sites, to.tensor,
-                          StochasticPool{{rows, columns}, place, from, to, winners(ports)});
+    recorder.map_channels(
+        sites, to.tensor,
+        StochasticPool{{rows, columns}, place, sites.items, from, to, winners(ports)});
     if (place) recorder.map(1, AdvanceCursor{place});
   } else {
     const bool by_norm = method == Method::kLargestQuaternion;

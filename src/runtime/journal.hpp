@@ -37,6 +37,7 @@ class Replay final : Memory {
   };
 
   Buffer& find(const Slot& slot, bool writes) override;
+  bool is_replay() const override { return true; }
   void load(const Entry& entry);
   void run_until(const Entry& forward, int end, const std::unordered_map<int, BufferPtr>& targets);
   void run(Plan& plan, const Routine& routine, void* activations = nullptr, Index times = 1);

@@ -19,6 +19,7 @@ Plan::Plan(Graph graph, Purpose purpose, Context& context)
 
 Recording Plan::record(const Routine& routine) const {
   Recorder recorder(context_.backend, &context_.faults, graph_.any_size);
+  recorder.set_workers(context_.workers);
   routine.record(graph_, recorder);
   return recorder.take();
 }

@@ -26,6 +26,7 @@ struct Context {
   BackendPtr backend;
   Faults faults = {};
   PreparedCache prepared = {};
+  std::shared_ptr<const Workers> workers = {};
 };
 
 // The graph of some layers after its passes, and the programs that have been recorded from it.

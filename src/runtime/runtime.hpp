@@ -13,6 +13,8 @@ class Runtime {
 
   Variables& variables() { return variables_; }
   Faults& faults() { return context_.faults; }
+  // Before the first pass.
+  void set_workers(std::shared_ptr<const Workers> all) { context_.workers = std::move(all); }
 
   const LoweredPtr& layer(int index) const { return layers_[index]; }
   void set_layer(int index, LoweredPtr lowered);

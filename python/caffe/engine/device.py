@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from caffe import _core
 from caffe._core import Error
 from caffe.engine import gpus
-from caffe.support.cores import usable_cores
+from caffe.engine.launch import launch
 from caffe.support.errors import at_place
 from caffe.support.logs import log
 
@@ -44,6 +44,11 @@ def _chosen_threads() -> int | None:
     if value and not (value.isdecimal() and 1 <= int(value) <= _MOST_THREADS):
         raise Error(f'CAFFE_NUM_THREADS is "{value}", but it must be 1 to {_MOST_THREADS}')
     return int(value) if value else None
+
+
+def use_cores(cores: int) -> None:
+    """A thread for each, unless CAFFE_NUM_THREADS says otherwise."""
+    set_num_threads(_chosen_threads() or min(cores, _MOST_THREADS))
 
 
 def check_settings() -> None:
@@ -158,4 +163,5 @@ def set_device(device_id: int) -> None:
 
 
 with suppress(Error):  # the first net or command reports it
-    set_num_threads(_chosen_threads() or min(usable_cores(), _MOST_THREADS))
+    _ordinal = launch().local_rank
+    use_cores(launch().cores)

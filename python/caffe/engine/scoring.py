@@ -204,8 +204,10 @@ def each_batch_once(runner: Runner, records: int, batch: int) -> Iterator[int]:
         yield _forward_rest(runner, records, batch)
 
 
-def score_each_record(runner: Runner, between: Callable[[], None]) -> Tally:
-    """Goes over the data from its start."""
+def score_each_record(
+    runner: Runner, between: Callable[[], None], part: int = 0, parts: int = 1
+) -> Tally:
+    """Goes over the data from its start, or over one of so many parts of it."""
     runner.core.reshape()
     if not (size := size_of_data(runner)):
         raise Error("test_iter: 0 needs sources that have an end, and agree on it and the batch")
@@ -213,8 +215,10 @@ def score_each_record(runner: Runner, between: Callable[[], None]) -> Tally:
     positions.set_cursors(
         runner, {k: (seed, 0) for k, (seed, _) in positions.cursors(runner).items()}
     )
-    tally = Tally().add_passes(runner, records // batch, batch, between)
-    if records % batch:
+    first, end = (records // batch * n // parts for n in (part, part + 1))
+    positions.skip(runner, first)
+    tally = Tally().add_passes(runner, end - first, batch, between)
+    if records % batch and part == parts - 1:
         blobs = [runner.graph.blobs[top] for node in _sources(runner) for top in node.top]
         try:
             tally.add_last_pass(runner.graph, _forward_rest(runner, records, batch))

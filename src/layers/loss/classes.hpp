@@ -95,7 +95,9 @@ inline constexpr float kLogFloor = 1e-20f;
 struct Divisor {
   const float* counted;
   float constant;
-  CAFFE_INLINE float value() const { return max(counted ? *counted : constant, 1.f); }
+  CAFFE_INLINE float value() const {
+    return counted && *counted > 0 ? *counted : max(constant, 1.f);
+  }
 };
 
 struct StoreMean {
@@ -143,6 +145,7 @@ inline Divisor count_labels(Recorder& recorder, ClassAxis axis, const Labels& la
   if (!labels.has_ignored) return {nullptr, float(axis.positions)};
   float* const count = recorder.scratch(1);
   recorder.sum(axis.positions, labels, StoreScaled{count});
+  recorder.average_over_workers(count);
   return {count, 0};
 }
 

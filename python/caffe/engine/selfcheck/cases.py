@@ -199,6 +199,8 @@ def run_solvers(backend: _core.Backend, planned: bool) -> Run:
         settings.ema_decay = 0.5 * (rule == "AdamW")
         net = _open(spec.to_proto(), backend, planned)
         solver = _core.Solver(net.runner.core, to_params(settings))
+        if rule == "Adam":  # as one of two workers, of which the other adds nothing
+            solver.join(2, [], lambda _: None, lambda: None, lambda _: None)
         losses = solver.run([0.1, 0.2, 0.7, 0.6] * 3)
         run.kernels[rule] = net.runner.core.explain().kernels
         run.results[rule] = {

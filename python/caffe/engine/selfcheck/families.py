@@ -272,7 +272,7 @@ FAMILIES: Sequence[Family] = (
             Case("fillers", partial(_noise, "gaussian", "qhe", "positive_unitball", "bilinear")),
         ),
     ),
-    Family("batches and solvers", r"layers/data/(?!augm)|net/solver", run_solvers),
+    Family("batches and solvers", r"layers/data/(?!augm)|net/(solver|exchange)", run_solvers),
     Family("augmentation", r"layers/data/augm", run_augmentation),
     Family(
         "64-bit indices",
