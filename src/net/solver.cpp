@@ -55,6 +55,37 @@ struct AddLoss {
   }
 };
 
+// What a worker tells the others of its iteration. They all learn from it, or none does.
+struct Outcome {
+  static constexpr int kFailedElsewhere = FaultReporter::kDiverged + 1;
+  float loss, failures;
+};
+
+struct TellOutcome {
+  CAFFE_KERNEL;
+  const Clock* clock;
+  const UInt64* fault;
+  const float* results;
+  Outcome* outcome;
+  CAFFE_INLINE void operator()(Index) const {
+    *outcome = {results[1 + clock->iteration], *fault ? 1.f : 0.f};
+  }
+};
+
+struct HearOutcomes {
+  CAFFE_KERNEL;
+  const Clock* clock;
+  const Outcome* sum;
+  float workers;
+  float* results;
+  FaultReporter fault;
+
+  CAFFE_INLINE void operator()(Index) const {
+    results[1 + clock->iteration] = sum->loss / workers;
+    if (sum->failures > 0 && !*fault.word) fault.report(0);
+  }
+};
+
 struct Square {
   CAFFE_KERNEL;
   const float* values;
@@ -175,6 +206,7 @@ namespace caffe {
 namespace {
 
 static_assert(sizeof(Rates) == Solver::kRates * sizeof(float));
+constexpr Index kOutcomeFloats = sizeof(Outcome) / sizeof(float);
 
 // Rows are the units that CPU threads share out, so they should be neither tiny nor few.
 Index row_length(const Shape& shape) {
@@ -222,6 +254,27 @@ Solver::Solver(std::shared_ptr<Net> net, Params params)
   }
 }
 
+void Solver::join(std::shared_ptr<const Workers> workers, const std::vector<int>& statistics) {
+  net_->runtime().set_workers(workers);
+  exchange_.emplace(std::move(workers), net_->learnables(), statistics, kOutcomeFloats);
+}
+
+Index Solver::read_ahead() {
+  net_->reshape();
+  const Index passes = params_.integer("iter_size");
+  Index ready = kMostIterationsPerRun;
+  for (const LayerPtr& layer : net_->layers()) ready = min(ready, layer->prepare(passes) / passes);
+  return ready;
+}
+
+void Solver::exchange() {
+  const auto record = [this](const Graph&, Recorder& recorder) {
+    exchange_.value().record(recorder,
+                             [&](float* outcome) { recorder.fill(kOutcomeFloats, outcome, 0); });
+  };
+  net_->runtime().run({.name = "exchange of " + name_, .record = record});
+}
+
 Routine Solver::routine() {
   net_->reshape();
   return {.name = name_,
@@ -256,6 +309,8 @@ std::vector<float> Solver::run(std::span<const float> rates) {
   iteration += updated;
   if (updated < launched) {
     net_->rewind((launched - updated) * params_.integer("iter_size"));
+    UInt64& fault = *net_->runtime().faults().word()->write<UInt64>();
+    if (fault >> 32 == Outcome::kFailedElsewhere) fault = 0;
     net_->runtime().faults().raise_if_reported();
   }
   if (failure) std::rethrow_exception(failure);
@@ -303,8 +358,22 @@ void Solver::record_iteration(const Graph& graph, Recorder& recorder) const {
     }
     graph.record_backward(recorder);
   }
+  if (exchange_) record_exchange(recorder, clock);
   record_update(recorder, clock);
   recorder.map(1, CountUpdate{fault, recorder.use(results_)});
+}
+
+void Solver::record_exchange(Recorder& recorder, Clock* clock) const {
+  UInt64* const fault = recorder.use<UInt64>(net_->runtime().faults().word());
+  float* const results = recorder.use(results_);
+  const float* const sums = exchange_->record(recorder, [&](float* own) {
+    recorder.map(1, TellOutcome{clock, fault, results, reinterpret_cast<Outcome*>(own)});
+  });
+  recorder.map(1, HearOutcomes{clock,
+                               reinterpret_cast<const Outcome*>(sums),
+                               float(exchange_->workers()),
+                               results,
+                               {fault, Outcome::kFailedElsewhere}});
 }
 
 void Solver::record_clipping(Recorder& recorder, Clock* clock) const {

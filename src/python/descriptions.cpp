@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstring>
 
 #include "python/bindings.hpp"
@@ -19,6 +20,22 @@ Records::Reader copying(PythonReader read) {
         std::memcpy(pixels, images.data(), images.nbytes());
         std::memcpy(labels, numbers.data(), numbers.nbytes());
       };
+}
+
+nb::bytes bytes_of_record(const Records& records, Index index) {
+  require(index >= 0 && index < records.count && !records.shape_of, "cannot read record ", index);
+  const Index size = records.bytes_of(records.shape), floats = records.label_floats();
+  std::vector<char> pixels(size);
+  std::vector<float> labels(floats + 1);
+  if (records.pixels) {
+    std::copy_n(records.pixels->read<char>() + index * size, size, pixels.data());
+    std::copy_n(records.labels->read() + index * floats, floats, labels.data());
+  } else {
+    records.read({{index, 0}}, {}, pixels.data(), labels.data());
+  }
+  const char* const rest = reinterpret_cast<const char*>(labels.data());
+  pixels.insert(pixels.end(), rest, rest + 4 * floats);
+  return nb::bytes(pixels.data(), pixels.size());
 }
 
 using Shapes = std::vector<std::vector<Index>>;
@@ -92,6 +109,8 @@ void bind_descriptions(nb::module_& m) {
             self.others.assign(shapes.begin(), shapes.end());
           })
       .def_rw("shape_of", &Records::shape_of)
+      .def_prop_ro("is_resident", [](const Records& self) { return bool(self.pixels); })
+      .def("bytes_of_record", bytes_of_record)
       .def("make_resident", &Records::make_resident);
 
   nb::class_<LayerSpec>(m, "LayerSpec")

@@ -51,9 +51,42 @@ void set_cursors(Net& net, const Cursors& saved) {
       const Layer& layer = *net.layers().at(index);
       require(cursor.second >= 0 && cursor.second < Shape::kMaxCount,
               "the saved position of layer \"", layer.name(), "\" is damaged");
-      if (layer.cursor()) *layer.cursor()->write<Cursor>() = {cursor.first, cursor.second};
+      if (!layer.cursor()) continue;
+      Cursor& own = *layer.cursor()->write<Cursor>();
+      std::tie(own.seed, own.passes) = cursor;
     }
   });
+}
+
+void take_part(Net& net, Int64 part, Int64 parts) {
+  locked(net, [&] {
+    for (const LayerPtr& layer : net.layers()) {
+      if (!layer->cursor()) continue;
+      Cursor& own = *layer->cursor()->write<Cursor>();
+      own.parts_before = part, own.parts_after = parts - 1 - part;
+    }
+  });
+}
+
+// The view is for DLPack, and does not keep its memory alive.
+using TakeView = std::function<void(nb::object view)>;
+
+void join(Solver& solver, int count, const std::vector<int>& statistics, TakeView start_sum,
+          std::function<void()> finish_sums, TakeView average) {
+  const auto show = [backend = solver.net()->backend()](const TakeView& take, float* values,
+                                                        Index size) {
+    const nb::gil_scoped_acquire acquire;
+    const int device = backend->is_gpu() ? nb::device::cuda::value : nb::device::cpu::value;
+    nb::ndarray<nb::array_api, float> view(values, {size_t(size)}, {}, {}, nb::dtype<float>(),
+                                           device, backend->ordinal());
+    take(view.cast(nb::rv_policy::reference));
+  };
+  const auto workers = std::make_shared<Workers>(
+      Workers{.count = count,
+              .start_sum = std::bind_front(show, std::move(start_sum)),
+              .finish_sums = std::move(finish_sums),
+              .average = [show, average](float* value) { show(average, value, 1); }});
+  locked(*solver.net(), [&] { solver.join(workers, statistics); });
 }
 
 nb::bytes state(Net& net, int layer) {
@@ -104,6 +137,7 @@ void bind_net(nb::module_& m) {
           },
           "specs"_a, "training"_a, "force_backward"_a, "backend"_a, "seed"_a, "optimise"_a)
       .def_prop_ro("backend", &Net::backend)
+      .def_prop_ro("gpu_ordinal", [](const Net& net) { return net.backend()->ordinal(); })
       .def_prop_ro("wiring", &Net::wiring, nb::rv_policy::copy)
       .def_prop_ro("blob_names", &Net::blob_names)
       .def_prop_ro("outputs", &Net::outputs)
@@ -144,6 +178,7 @@ void bind_net(nb::module_& m) {
       .def("explain", [](Net& net) { return locked(net, [&] { return net.runtime().explain(); }); })
       .def("cursors", cursors)
       .def("set_cursors", set_cursors)
+      .def("take_part", take_part)
       .def("state", state)
       .def("set_state", set_state);
 
@@ -159,6 +194,15 @@ void bind_net(nb::module_& m) {
            [](const Solver& solver) {
              return handles(solver.averages(), {{}, solver.net()->backend(), solver.net()});
            })
+      .def("join", join, "count"_a, "statistics"_a, "start_sum"_a, "finish_sums"_a, "average"_a)
+      .def("bucket_sizes",
+           [](const Solver& solver) {
+             return solver.exchanged() ? solver.exchanged()->bucket_sizes() : std::vector<Index>();
+           })
+      .def(
+          "read_ahead",
+          [](Solver& solver) { return locked(*solver.net(), [&] { return solver.read_ahead(); }); })
+      .def("exchange", [](Solver& solver) { locked(*solver.net(), [&] { solver.exchange(); }); })
       .def("run",
            [](Solver& solver, const std::vector<float>& rates) {
              return locked(*solver.net(), [&] { return solver.run(rates); });

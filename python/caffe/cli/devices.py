@@ -1,11 +1,12 @@
 """Chooses the device for a command, and describes GPUs."""
 
 import argparse
+from contextlib import suppress
 
 from caffe import _core
 from caffe._core import Error
 from caffe.engine import device, gpus
-from caffe.engine.compatibility import ONE_GPU
+from caffe.engine.launch import launch
 from caffe.proto import Message, caffe_pb2
 from caffe.support.logs import log
 
@@ -21,19 +22,42 @@ def _use_cpu() -> str:
     return f"CPU: {device.backend().name}"
 
 
+def named_gpus(options: argparse.Namespace) -> list[int]:
+    if options.gpu is None:
+        return []
+    if options.cpu:
+        raise Error("give --cpu or --gpu, not both")
+    ordinals = device.parse_gpus(options.gpu)
+    if len(set(ordinals)) < len(ordinals):
+        raise Error(f"--gpu {options.gpu} names a GPU twice")
+    return ordinals
+
+
+def _usual_gpu(solver: Message) -> int:
+    """A worker that sees only one GPU has been given it by its scheduler."""
+    if (own := launch()).local_count == 1:
+        return int(solver.device_id)
+    with suppress(Error):  # which using the GPU reports
+        return own.local_rank if len(gpus.visible()) > 1 else 0
+    return 0
+
+
 def choose_device(options: argparse.Namespace, solver: Message = None) -> str:
     """Select by the flags, then by solver_mode, and otherwise take a GPU if there is one."""
-    solver = solver or caffe_pb2.SolverParameter()
-    has_mode, usual = solver.HasField("solver_mode"), solver.device_id
-    if options.gpu is not None:
-        ordinals = device.parse_gpus(options.gpu)
-        if len(ordinals) > 1:
-            raise Error(f"{ONE_GPU}: give --gpu a single number")
-        if options.cpu:
-            raise Error("give --cpu or --gpu, not both")
-        return _use_gpu(ordinals[0])
+    solver, own = solver or caffe_pb2.SolverParameter(), launch()
+    has_mode = solver.HasField("solver_mode")
+    if ordinals := named_gpus(options):
+        if own.count == 1 < len(ordinals):
+            raise Error("only caffe train can use several GPUs: give --gpu a single number")
+        if len(ordinals) < own.local_count:
+            raise Error(
+                f"--gpu {options.gpu} is too few GPUs for the {own.local_count} workers on this "
+                "machine. Give one for each, or leave it out"
+            )
+        return _use_gpu(ordinals[own.local_rank])
     if options.cpu or (has_mode and solver.solver_mode == solver.CPU):
         return _use_cpu()
+    usual = _usual_gpu(solver)
     if has_mode:
         try:
             return _use_gpu(usual)

@@ -2,16 +2,20 @@
 
 import argparse
 import contextlib
+import os
 import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from caffe._core import Error
-from caffe.cli.devices import choose_device
+from caffe.cli.devices import choose_device, named_gpus
 from caffe.cli.flags import listed, required
+from caffe.cli.launching import run_workers
+from caffe.engine.device import gpu_properties
 from caffe.proto import caffe_pb2
 from caffe.support.logs import LogStream, log
 from caffe.support.signals import FATAL
+from caffe.training import workers
 from caffe.training.monitor import Monitor
 from caffe.training.settings import SolverSettings
 from caffe.training.solver import Solver
@@ -23,21 +27,23 @@ class _SnapshotRequests(Monitor):
     pending = False
 
     def trained(self, solver: Solver, losses: Sequence[float]) -> None:
-        self.testing(solver)
-
-    def testing(self, solver: Solver) -> None:
-        if self.pending:
+        if solver.workers.any("answer signals", self.pending):
             self.pending = False
             solver.snapshot()
+
+    def testing(self, solver: Solver) -> None:
+        if solver.workers.count == 1:  # workers do not keep in step within a test
+            self.trained(solver, ())
 
 
 @contextlib.contextmanager
 def _handling_signals(solver: Solver, effects: dict[signal.Signals, str]) -> Iterator[None]:
-    requests = _SnapshotRequests()
+    requests, received = _SnapshotRequests(), set()
     solver.monitors.append(requests)
 
     def handle(number: int, _frame: object) -> None:
         effect = effects[signal.Signals(number)]
+        received.add(number)
         requests.pending |= effect == "snapshot"
         if effect == "stop":
             solver.stop()
@@ -48,6 +54,10 @@ def _handling_signals(solver: Solver, effects: dict[signal.Signals, str]) -> Ite
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+    # torchrun restarts only a job that has failed.
+    may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if may_restart and solver.workers.any("end", signal.SIGTERM in received):
+        raise Error(f"SIGTERM has stopped training at iteration {solver.iter}")
 
 
 def _settings(options: argparse.Namespace) -> SolverSettings:
@@ -78,17 +88,30 @@ def _start_record(solver: Solver) -> None:
             log.warning("This run keeps no record: %s", error)
 
 
+def _train_on_several(ordinals: Sequence[int], words: Sequence[str]) -> None:
+    for ordinal in ordinals:
+        gpu_properties(ordinal)
+    workers.require_torch()
+    from caffe.training.workers.sums import require_nccl
+
+    require_nccl()
+    run_workers(len(ordinals), words)
+
+
 def train(options: argparse.Namespace) -> None:
     """Train or fine-tune a model."""
     settings = _settings(options)
+    everyone = workers.joined()
+    if everyone.count == 1 < len(ordinals := named_gpus(options)):
+        return _train_on_several(ordinals, options.words)
     with contextlib.ExitStack() as stack:
         display = None
-        if LogStream().isatty():
+        if LogStream().isatty() and everyone.is_leader:
             from caffe.training.terminal import ProgressDisplay
 
             display = stack.enter_context(ProgressDisplay(Path(options.solver)))
         device = choose_device(options, settings.param)
-        log.info("Using %s", device)
+        log.info("Using %s", everyone.describe(device))
         solver = Solver(settings)
         resumed = solver.resume() if options.resume else None
         if resumed:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -82,14 +83,19 @@ class Hdf5Rows:
             if name not in self._open[1]:
                 self._open[1][name] = _unpacked(stored)
             return self._open[1][name][rows]
-        ascending = np.sort(rows)
+        ascending = np.unique(rows)
         if ascending[-1] - ascending[0] < 2 * len(rows):  # one slice beats many small reads
             return stored[ascending[0] : ascending[-1] + 1][rows - ascending[0]]
         return stored[ascending][np.searchsorted(ascending, rows)]
 
-    def read(self, seed: int, position: int, count: int) -> list[NDArray[np.float32]]:
+    def read(self, seed: int, starts: range, count: int) -> list[NDArray[np.float32]]:
+        """So many rows from each of these positions on."""
+        if starts.step == count:
+            starts, count = starts[:1], count * len(starts)
+        runs = (run for start in starts for run in self._runs(seed, start, count))
         parts = []
-        for path, rows in self._runs(seed, position, count):
+        for path, own in groupby(runs, lambda run: run[0]):
+            rows = np.concatenate([rows for _, rows in own])
             with open_hdf5(path) as file:
                 parts.append([self._take(path, name, file[name], rows) for name in self._names])
         return [

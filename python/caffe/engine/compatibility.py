@@ -5,10 +5,14 @@ import time
 from typing import NoReturn
 
 from caffe._core import Error
+from caffe.engine.launch import launch
 from caffe.support.logs import log as _logger
 from caffe.support.logs import terminal
 
-ONE_GPU = "training on several GPUs at once is not supported"
+_USE_TORCHRUN = (
+    "Run caffe train --gpu 0,1, or start your script with torchrun --nproc-per-node 2: its solvers "
+    "then train together by themselves"
+)
 
 
 class Timer:
@@ -38,33 +42,43 @@ def log(message: str) -> None:
 
 
 def has_nccl() -> bool:
+    """Whether caffe.NCCL can be used. Workers find each other without it."""
     return False
 
 
 def solver_count() -> int:
-    return 1
+    """How many workers torchrun has started."""
+    return launch().count
 
 
 def solver_rank() -> int:
-    return 0
+    """This worker's number, from 0."""
+    return launch().rank
 
 
 def set_solver_count(count: int) -> None:
-    if count != 1:
-        raise Error(ONE_GPU)
+    if count != solver_count():
+        raise Error(f"the solver count is {solver_count()}, not {count}. {_USE_TORCHRUN}")
 
 
 def set_solver_rank(rank: int) -> None:
-    if rank != 0:
-        raise Error(ONE_GPU)
+    if rank != solver_rank():
+        raise Error(f"the solver rank is {solver_rank()}, not {rank}. {_USE_TORCHRUN}")
 
 
 def set_multiprocess(enabled: bool) -> None:
-    """Has no effect with one solver."""
+    """Has no effect: each worker is a process."""
 
 
-def NCCL(*_: object) -> NoReturn:
-    raise Error(ONE_GPU)
+class NCCL:
+    """Says what to do instead."""
+
+    def __init__(self, *_: object) -> None:
+        self.new_uid()
+
+    @staticmethod
+    def new_uid() -> NoReturn:
+        raise Error(f"leave out caffe.NCCL and the processes around it. {_USE_TORCHRUN}")
 
 
 def Detector(*_: object, **__: object) -> NoReturn:

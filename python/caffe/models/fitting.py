@@ -5,20 +5,22 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from caffe._core import Error
 from caffe.data import arrays, sources
+from caffe.engine.launch import launch
 from caffe.engine.net_source import NetSource, description_of
 from caffe.engine.prediction import is_loss
 from caffe.models import builders
 from caffe.models.loading import load
 from caffe.models.model import Model
 from caffe.proto import Message, caffe_pb2
-from caffe.support.files import as_text
+from caffe.support.files import as_text, read_bytes
 from caffe.support.logs import LogStream, log, only_warnings
-from caffe.training import binding
+from caffe.training import binding, workers
 from caffe.training.monitor import Monitor
 from caffe.training.notebook import in_notebook
 from caffe.training.settings import SolverSettings
@@ -61,12 +63,26 @@ def _epoch_length(net: Message, solver: Message) -> int:
     layer = next(x for x in net.layer if x.type == "Data")
     count = sources.open_reader(layer, True).count
     kept = count - round(count * solver.validation)
-    return -(-int(kept) // int(layer.data_param.batch_size * max(solver.iter_size, 1)))
+    batch = layer.data_param.batch_size * max(solver.iter_size, 1) * launch().count
+    return -(-int(kept) // int(batch))
+
+
+def _trained_model(solver: Solver) -> Model:
+    """Only the leader has the file."""
+    file = solver.snapshots.best_file if solver.best else solver.snapshots.last_weights
+    if solver.workers.count == 1:
+        return load(file)
+    with solver.workers.together(), tempfile.TemporaryDirectory(prefix="caffe-fit-") as folder:
+        own = read_bytes(file) if solver.workers.is_leader else b""
+        content = solver.workers.broadcast("load the model", own)
+        if not solver.workers.is_leader:
+            (file := Path(folder, "model")).write_bytes(content)
+        return load(file)
 
 
 def _train(solver: Solver) -> None:
     with ExitStack() as stack:
-        if LogStream().isatty() and not in_notebook():
+        if LogStream().isatty() and not in_notebook() and solver.workers.is_leader:
             from caffe.training.terminal import ProgressDisplay
 
             display = stack.enter_context(ProgressDisplay())
@@ -104,17 +120,19 @@ def fit(
     if recipe and not is_named:
         raise Error("a recipe is for a ready-made model. Give solver fields and a transform")
     param = None if is_named else description_of(net).param
-    with ExitStack() as stack, only_warnings():
+    with ExitStack() as stack, only_warnings(), workers.join().together():
         lender = _Data(stack, param, classes)
         training, testing = lender.sources(data)
         if not share and validation:
             held = validation if isinstance(validation, tuple | list) else [validation]
             testing = next(filter(None, lender.sources(held)[::-1]))
         if param is None:
-            project = builders.build_for(
-                str(net), training, testing, share, epochs, batch_size, recipe
-            )
-            param, solver, batch_size = project.train_test, project.solver, None
+            build = partial(builders.build_for, str(net), training, testing, share, epochs)
+            project, batch_size = build(batch_size, recipe), None
+            param, solver = project.train_test, project.solver
+            if launch().count > 1:  # the schedule is that of the whole batch
+                own = next(x.data_param.batch_size for x in param.layer if x.type == "Data")
+                solver = build(own * launch().count, recipe).solver
             for field in _SET_BY_FIT:
                 solver.ClearField(field)
         elif any(map(is_loss, param.layer)):
@@ -135,7 +153,7 @@ def fit(
             trainer.net.trained.class_name[:] = lender.classes
         trainer.monitors += monitors
         _train(trainer)
-        return load(trainer.snapshots.best_file if trainer.best else trainer.snapshots.last_weights)
+        return _trained_model(trainer)
 
 
 def _leave(folder: str, was_interrupted: bool) -> None:

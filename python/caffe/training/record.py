@@ -75,8 +75,8 @@ class Record(Metrics):
         settings = text_format.MessageToString(_without_nets(solver.param), as_one_line=True)
         self._note(
             logging.INFO,
-            f"qcaffe {VERSION} on {solver.net.runner.core.backend.name}, from iteration "
-            f"{iteration}, with seed {solver.seed} and {settings}",
+            f"qcaffe {VERSION} on {solver.workers.describe(solver.net.runner.core.backend.name)}, "
+            f"from iteration {iteration}, with seed {solver.seed} and {settings}",
         )
         self._tested: set[str] = set()  # at the iteration where this run took over
         self._start, self._events = iteration, None

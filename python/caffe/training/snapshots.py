@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,12 +22,16 @@ from caffe.support.errors import at_place, some_of
 from caffe.support.files import StrPath, as_file_name, as_text, folder_for_earlier
 from caffe.support.hdf5 import add_array, create_hdf5, is_hdf5, open_hdf5
 from caffe.support.logs import log
+from caffe.training import saved_positions
 from caffe.training.prefix_lock import PrefixLock, lock_prefix
 from caffe.training.rates import steps_taken
+from caffe.training.workers import Workers
 
 if TYPE_CHECKING:
     from caffe.training.best import Best
     from caffe.training.solver import Solver
+
+_DAMAGED = sys.maxsize, 0  # as an age: it is tried first, so that its damage is reported
 
 
 class Snapshots:
@@ -40,6 +44,7 @@ class Snapshots:
         self.last_weights = Path()
         self._earlier = folder_for_earlier(Path(f"{prefix}_"))
         self._lock: PrefixLock | None = None
+        self._restored = caffe_pb2.SolverState()  # without its history
 
     def claim(self, solver: "Solver") -> None:
         """Makes sure that snapshots can be written and read again, and that nobody else's are."""
@@ -65,16 +70,28 @@ class Snapshots:
     def release(self) -> None:
         self._lock = None
 
-    def save(self, solver: "Solver", tests: list[positions.Position] | None) -> tuple[Path, Path]:
-        """Returns the files of the weights and the state. `tests` are the test nets' places."""
+    def save(
+        self,
+        solver: "Solver",
+        tests: list[positions.Position] | None,
+        others: Sequence[Mapping[str, bytes]] = (),
+    ) -> tuple[Path, Path]:
+        """Returns the files of the weights and the state. `tests` are the test nets' places, and
+        `others` the layers' states in the other workers."""
         held = self._lock
         self.claim(solver)
         try:
-            return self._save(solver, tests or [positions.of(n.runner) for n in solver.test_nets])
+            tests = tests or [positions.of(net.runner) for net in solver.test_nets]
+            return self._save(solver, tests, others)
         finally:
             self._lock = held
 
-    def _save(self, solver: "Solver", tests: list[positions.Position]) -> tuple[Path, Path]:
+    def _save(
+        self,
+        solver: "Solver",
+        tests: list[positions.Position],
+        others: Sequence[Mapping[str, bytes]],
+    ) -> tuple[Path, Path]:
         param = solver.param
         in_hdf5 = param.snapshot_format == param.HDF5
         stem, suffix = f"{self.prefix}_iter_{solver.iter}", ".h5" * in_hdf5
@@ -94,11 +111,7 @@ class Snapshots:
             state.averaged = True
         if solver.best:
             state.best.CopyFrom(solver.best.state)
-        for index, (cursors, states) in enumerate([positions.of(solver.net.runner), *tests]):
-            for layer, (seed, passes) in cursors.items():
-                state.cursor.add(net=index, layer=layer, seed=seed, passes=passes)
-            for layer, content in states.items():
-                state.layer_state.add(net=index, layer=layer, state=content)
+        saved_positions.add(state, [positions.of(solver.net.runner), *tests], others)
         log.info("Snapshotting solver state to %s file %s", kind, state_file)
         history = [blob.read() for blob in _kept_in_state(solver)]
         if in_hdf5:
@@ -130,10 +143,7 @@ class Snapshots:
                 raise Error(
                     f"{model} is cut short, or for another net: it lacks {some_of(unfilled)}"
                 )
-            for index, net in enumerate([solver.net, *solver.test_nets]):
-                cursors = {c.layer: (c.seed, c.passes) for c in state.cursor if c.net == index}
-                states = {s.layer: s.state for s in state.layer_state if s.net == index}
-                positions.move(net.runner, (cursors, states))
+            saved_positions.move_to(state, [solver.net, *solver.test_nets], solver.workers)
             solver.start_averages()
             weights.assign(history)
             if state.HasField("checksum") and state.checksum != _checksum(solver):
@@ -141,12 +151,45 @@ class Snapshots:
                     f"its values, or those of {model}, are not the ones that were saved. To start "
                     "from weights that you have changed, give them as weights"
                 )
+        self._own |= {Path(state_file), model}
+        self._restored = caffe_pb2.SolverState(
+            **{field.name: value for field, value in state.ListFields() if field.name != "history"}
+        )
+        self._go_on_from(solver, state)
+        if solver.best and solver.workers.is_leader:
+            self._take_over_best(state_file, solver.best)
+
+    def _go_on_from(self, solver: "Solver", state: Message) -> None:
         solver._core.iteration = state.iter
         self._run = max(self._run, state.run + 1)  # even if this machine's clock is behind
-        self._own |= {Path(state_file), model}
         if solver.best:
             solver.best.restore(state.best)
-            self._take_over_best(state_file, solver.best)
+
+    def hand_on(self, solver: "Solver", holder: int) -> None:
+        """Gives all workers what one has restored, since they need not share a disk."""
+        workers, nets = solver.workers, [solver.net, *solver.test_nets]
+        if workers.count == 1:
+            return
+        blobs = [*solver.learnables, *solver.history, *solver.averages]
+        workers.broadcast_blobs("restore", blobs, holder)
+        content = workers.broadcast("restore", self._restored.SerializeToString(), holder)
+        if workers.rank != holder:
+            saved_positions.move_to(
+                state := caffe_pb2.SolverState.FromString(content), nets, workers
+            )
+            self._go_on_from(solver, state)
+        if not workers.is_leader:
+            self.release()
+        if (
+            best := solver.best
+        ):  # the leader's disk decides whether the best weights are still there
+            if workers.is_leader and holder:
+                self._take_over_best(self.best_file, best)
+            best.restore(
+                caffe_pb2.BestTest.FromString(
+                    workers.broadcast("restore", best.state.SerializeToString())
+                )
+            )
 
     def _take_over_best(self, state_file: StrPath, best: "Best") -> None:
         """A file from after the snapshot will be written again. Another run's is not ours."""
@@ -162,15 +205,29 @@ class Snapshots:
         self.keep_other_runs(self.best_file)
         _save_weights(solver, self.best_file)
 
-    def restore_newest(self, solver: "Solver") -> Path | None:
+    def _listing(self) -> tuple[str, list[Path], list[Path]]:
+        """The pattern that starts a snapshot's name, all files in the folder, and our states."""
         name = re.escape(Path(f"{self.prefix}_").name) + r"iter_\d+\."
         files = sorted(self._folder.iterdir()) if self._folder.is_dir() else []
+        states = [file for file in files if re.fullmatch(rf"{name}solverstate(\.h5)?", file.name)]
+        return name, files, states
+
+    def holder_of_newest(self, workers: Workers) -> int:
+        """A restart may give the lead to a machine that has none of the snapshots."""
+        if workers.count == 1:
+            return 0
+        states = self._listing()[2] if workers.is_first_on_machine else []
+        ages = (age if age != _DAMAGED else (-1, 0) for age in map(_age, states))
+        newest = workers.gather("resume", max(ages, default=(-2, 0)))
+        return newest.index(max(newest))
+
+    def restore_newest(self, solver: "Solver") -> Path | None:
+        name, files, states = self._listing()
         if files and os.access(self._folder, os.W_OK):
             self.claim(solver)  # or an unfinished file could be a live run's
         for file in files if self._lock else ():
             if re.fullmatch(rf"\.{name}.*\.partial", file.name):  # from a process that was killed
                 file.unlink(missing_ok=True)
-        states = [file for file in files if re.fullmatch(rf"{name}solverstate(\.h5)?", file.name)]
         for file in sorted(states, key=_age, reverse=True):
             try:
                 self.restore(solver, file, strict=True)
@@ -239,7 +296,7 @@ def _age(path: Path) -> tuple[int, int]:
     try:
         state = _read_state(path, with_history=False)[0]
     except Error:
-        return sys.maxsize, 0  # tried first, so that its damage is reported
+        return _DAMAGED
     return state.run, state.iter
 
 

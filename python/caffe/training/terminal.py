@@ -44,9 +44,10 @@ class ProgressDisplay(Monitor):
     def follow(self, solver: Solver, device: str) -> None:
         self._solver, self._start = solver, time.perf_counter()
         first = next(iter(solver.net.blobs.values()))
-        self._images = (first.shape or (1,))[0] * solver.param.iter_size
+        self._images = (first.shape or (1,))[0] * solver.param.iter_size * solver.workers.count
         self._console.print(
-            f"Training {solver.net.name or self._solver_file or 'the net'} on {device}",
+            f"Training {solver.net.name or self._solver_file or 'the net'} on "
+            f"{solver.workers.describe(device)}",
             style="bold",
         )
         self._task = self._bar.add_task("starting", total=solver.param.max_iter)

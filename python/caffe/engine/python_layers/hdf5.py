@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from caffe._core import Blob, Error
 from caffe.data.hdf5_rows import Hdf5Rows
 from caffe.data.prefetch import Prefetcher
+from caffe.engine.launch import launch
 from caffe.engine.layer import Layer
 from caffe.support.errors import FileError
 from caffe.support.files import as_file_name, folder_for_earlier
@@ -18,25 +19,27 @@ from caffe.support.logs import log
 _WINDOW_BYTES = 16 << 20
 _CHUNK_BYTES = 16 << 10
 
+_Window = tuple[int, range]  # a seed, and where each batch starts
+
 
 class HDF5Data(Layer):
     """Streams the rows of the data sets that its tops name."""
 
     cursor = (0, 0)  # the net sets, saves and restores this seed and count of passes
+    part, parts = 0, 1  # of each batch of all the workers
 
     def setup(self, bottom: list[Blob], top: list[Blob]) -> None:
         own = self.layer_param.hdf5_data_param
         if bottom or not top or not own.batch_size:
             raise Error("HDF5Data needs tops and a batch_size, and takes no bottom")
-        rows = Hdf5Rows(as_file_name(own.source), self.layer_param.top, own.shuffle)
+        self._rows = rows = Hdf5Rows(as_file_name(own.source), self.layer_param.top, own.shuffle)
         self._batch, self.count = own.batch_size, rows.count
         self._shapes = [(self._batch, *shape) for shape in rows.shapes]
         self.reshape(bottom, top)
         fitting = max(_WINDOW_BYTES // max(4 * sum(blob.count for blob in top), 1), 1)
         self._window_passes = min(fitting, rows.count // self._batch + 1)
-        size = self._window_passes * self._batch
-        self._windows = Prefetcher[tuple[int, int], list[NDArray[np.float32]]](
-            lambda key: rows.read(key[0], key[1] * size, size)
+        self._windows = Prefetcher[_Window, list[NDArray[np.float32]]](
+            lambda key: rows.read(*key, own.batch_size)
         )
         self._window: tuple[object, list[NDArray[np.float32]]] = (None, [])
 
@@ -44,11 +47,20 @@ class HDF5Data(Layer):
         for blob, shape in zip(top, self._shapes, strict=True):
             blob.reshape(*shape)
 
+    def bytes_of_record(self, index: int) -> bytes:
+        return b"".join(array.tobytes() for array in self._rows.read(0, range(index, index + 1), 1))
+
+    def _starts(self, window: int) -> range:
+        whole = self._batch * self.parts
+        first = window * self._window_passes * whole + self.part * self._batch
+        return range(first, first + self._window_passes * whole, whole)
+
     def forward(self, bottom: list[Blob], top: list[Blob]) -> None:
         seed, passes = self.cursor
         window, index = divmod(passes, self._window_passes)
         if self._window[0] != (seed, window):
-            self._window = (seed, window), self._windows.get((seed, window), (seed, window + 1))
+            now, upcoming = ((seed, self._starts(window + ahead)) for ahead in (0, 1))
+            self._window = (seed, window), self._windows.get(now, upcoming)
         for blob, rows in zip(top, self._window[1], strict=True):
             blob.data[...] = rows[index * self._batch : (index + 1) * self._batch]
         self.cursor = (seed, passes + 1)
@@ -62,6 +74,8 @@ class HDF5Output(Layer):
         if len(bottom) != 2 or top or not name:
             raise Error("HDF5Output needs two bottoms and a file_name, and has no top")
         self._path, self._has_started = Path(as_file_name(name)), False
+        if rank := launch().rank:  # workers cannot write one file
+            self._path = self._path.with_stem(f"{self._path.stem}-{rank}")
 
     def _start(self, batch: dict[str, NDArray[np.float32]]) -> None:
         if self._path.is_file() and self._path.stat().st_size:

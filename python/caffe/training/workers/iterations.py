@@ -1,0 +1,138 @@
+"""A worker's iterations: on its part of each batch, with the gradients of all."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from caffe._core import Error
+from caffe.engine import positions
+from caffe.engine.advice import uses_batch_statistics
+from caffe.engine.graph import Graph
+from caffe.engine.net import Net
+from caffe.engine.runner import Arrays
+from caffe.proto import Message
+from caffe.support.logs import log
+from caffe.training.iterations import Iterations
+from caffe.training.workers.group import Group
+from caffe.training.workers.losses import Kind, kinds
+from caffe.training.workers.sums import Sums
+
+
+def _statistics(graph: Graph) -> list[int]:
+    return sorted(
+        {
+            number
+            for node in graph.nodes
+            if uses_batch_statistics(node, graph)
+            for number, learns in zip(node.learnables, node.learns, strict=True)
+            if not learns
+        }
+    )
+
+
+def _require_whole_pairs(graph: Graph) -> None:
+    for node in graph.nodes:
+        own = node.param.transform_param
+        if (own.mixup_alpha or own.cutmix_alpha) and graph.blobs[node.top[0]].shape[0] % 2:
+            raise Error(
+                f"{node.place}: mixup and cutmix pair each record with its neighbour, so several "
+                "workers need an even batch_size"
+            )
+
+
+class SharedIterations(Iterations):
+    _SLICE_SECONDS = 0.5  # the device idles while the workers agree on the next
+
+    def __init__(self, net: Net, param: Message, workers: Group) -> None:
+        super().__init__(net, param)
+        _require_whole_pairs(net.graph)
+        self._workers, self._sums = workers, (sums := Sums(net, workers))
+        self._anyone_has_callbacks = self._has_compared_batches = False
+        self._kinds = kinds(node.param for node in net.graph.nodes)
+        for name, kind in self._kinds.items():  # as the user has given them
+            net.blob_loss_weights[name] /= workers.count if kind >= Kind.SUM else 1
+        positions.take_part(net.runner, workers.rank, workers.count)
+        self.core.join(workers.count, _statistics(net.graph), sums.start, sums.finish, sums.average)
+
+    def _agree(self, count: int, in_python: bool) -> tuple[int, bool]:
+        """Reading comes first, since a failure there could not be told in the middle of a run."""
+        ready = count if in_python else min(count, self.core.read_ahead())
+        counts, needs_python, has_callbacks = self._workers.numbers(
+            f"train from iteration {self.core.iteration}", ready, in_python, bool(self.callbacks)
+        )
+        self._anyone_has_callbacks = bool(has_callbacks.any())
+        return int(counts.min()), bool(needs_python.any())
+
+    def _run(self, count: int, in_python: bool) -> list[float]:
+        runner, first = self._net.runner, self.core.iteration
+        began = positions.in_data(runner) if in_python else None
+        try:
+            with self._workers.together():
+                return super()._run(count, in_python)
+        except BaseException:
+            if began:  # the workers have got to different layers
+                positions.move(runner, began)
+                positions.skip(runner, (self.core.iteration - first) * self._param.iter_size)
+            raise
+
+    def _run_natively(self, count: int) -> list[float]:
+        with self._sums.exchanging(count):
+            return super()._run_natively(count)
+
+    @contextmanager
+    def _passes(self) -> Iterator[None]:
+        self._sums.in_python = True
+        try:
+            yield
+        finally:
+            self._sums.in_python = False
+
+    def _gradients(self) -> float:
+        with self._passes():
+            loss = super()._gradients()
+        if not self._has_compared_batches:
+            self._compare_batches()
+        return self._exchange(loss)
+
+    def _compare_batches(self) -> None:
+        self._has_compared_batches, graph = True, self._net.graph
+        starts = [node for node in graph.nodes if not node.bottom and not node.blobs]
+        own = b"".join(graph.blobs[top].read().tobytes() for node in starts for top in node.top)
+        checksums = self._workers.numbers("compare batches", zlib.crc32(own))
+        if any(node.type == "Python" for node in starts) and not np.ptp(checksums):
+            log.warning(
+                "All workers have the same batch, so they learn no more than one. A Python layer "
+                "takes its part by caffe.solver_rank() and caffe.solver_count()"
+            )
+
+    def _exchange(self, loss: float) -> float:
+        loss = self._workers.mean("sum gradients", loss)
+        with self._sums.exchanging(1):
+            self.core.exchange()
+        return loss
+
+    def _before_update(self) -> None:
+        super()._before_update()
+        if self._anyone_has_callbacks:
+            self._workers.numbers("update")
+
+    def apply_update(self) -> None:
+        self._exchange(0)
+        super().apply_update()
+
+    def last_loss(self) -> float:
+        with self._passes():
+            return self._workers.mean("log the loss", super().last_loss())
+
+    def outputs(self) -> Arrays:
+        """Those with a value for each item stay this worker's."""
+        own = super().outputs()
+        reduced = {
+            name: np.array(values) * (self._workers.count if kind == Kind.SUM else 1)
+            for name, values in own.items()
+            if (kind := self._kinds.get(name, Kind.MEAN)) != Kind.ITEMS
+        }
+        everyone = self._workers.gather("log the outputs", reduced)
+        return own | {name: np.asarray(np.mean([x[name] for x in everyone], 0)) for name in reduced}

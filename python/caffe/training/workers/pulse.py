@@ -1,0 +1,88 @@
+"""Ends a worker that waits for one which will never answer.
+
+A collective has no useful time limit, since the leader may test or save for any time. Nor does it
+always fail: a machine can vanish without closing its connections, and NCCL waits on the GPU.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NoReturn
+
+from caffe._core import Error
+from caffe.engine.launch import Launch
+
+_BEATS_IN_SECOND = 2
+_BEATS_OF_GRACE = 4  # for the main thread to fail by itself
+
+
+def silence_limit() -> int:
+    """In seconds. The default leaves time to say why, before torchrun kills a worker."""
+    value = os.environ.get("CAFFE_WORKER_TIMEOUT") or "20"
+    if not value.isdecimal() or int(value) < 1:
+        raise Error(f'CAFFE_WORKER_TIMEOUT is "{value}", but it must be a whole number of seconds')
+    return int(value)
+
+
+def exit_at_once() -> NoReturn:
+    """PyTorch's own way out would wait for the collectives that are under way."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    os._exit(1)
+
+
+class Pulse(threading.Thread):
+    """Each worker counts in the store, and watches the next one's count. It goes by beats and not
+    by the clock, so a job may be suspended as a whole."""
+
+    def __init__(self, store: Any, own: Launch, limit: int, on_loss: Callable[[], object]) -> None:
+        super().__init__(name="caffe pulse", daemon=True)
+        self.waits = 0  # above zero while the main thread depends on the others
+        self._store, self._on_loss, self._limit = store, on_loss, limit * _BEATS_IN_SECOND
+        store.set_timeout(timedelta(seconds=limit))
+        self._own, self._next = (f"pulse/{rank % own.count}" for rank in (own.rank, own.rank + 1))
+        self._heard = self._silent_beats = 0
+        self._ending = threading.Event()
+        self.start()
+
+    def raise_alarm(self) -> None:
+        with suppress(RuntimeError):
+            self._store.add("alarm", 1)
+
+    def is_first_to(self, deed: str) -> bool:
+        """Without the store, every worker is."""
+        try:
+            return bool(self._store.add(deed, 1) == 1)
+        except RuntimeError:
+            return True
+
+    def end(self) -> None:
+        self._ending.set()
+        self.join()
+
+    def _is_anyone_lost(self) -> bool:
+        try:
+            self._store.add(self._own, 1)
+            heard = self._store.add(self._next, 0)
+            self._silent_beats = self._silent_beats + 1 if heard == self._heard else 0
+            self._heard = heard
+            return bool(self._store.add("alarm", int(self.waits > 0 and self._is_overdue)))
+        except RuntimeError:
+            return True
+
+    @property
+    def _is_overdue(self) -> bool:
+        return self._silent_beats > self._limit
+
+    def run(self) -> None:
+        is_lost, grace = False, _BEATS_OF_GRACE
+        while not self._ending.wait(1 / _BEATS_IN_SECOND):
+            is_lost = is_lost or self._is_anyone_lost()
+            grace -= is_lost and self.waits > 0
+            if grace == 0:
+                self._on_loss()
+                exit_at_once()
