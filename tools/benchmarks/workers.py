@@ -1,4 +1,4 @@
-"""Two workers of one thread beside PyTorch's DistributedDataParallel, and the bytes that they send."""
+"""Two workers of one thread beside PyTorch's DistributedDataParallel."""
 
 import argparse
 import os
@@ -47,7 +47,7 @@ def _in_first_worker(run: Run) -> Run:
 
 
 def _peer(net: caffe.Net, mode: str, wrap: Callable[[Any], Any]) -> Run:
-    model = wrap(Graph(net).to(memory_format=torch.channels_last))
+    model = wrap(Graph(net))
     return repeated(modes.training_step(model, mode, "cpu", net.blobs["data"].shape))
 
 
