@@ -97,17 +97,26 @@ std::vector<Stage> group_into_stages(std::vector<Step> steps, size_t slots) {
   };
   std::vector<Earliest> earliest(slots);
   std::vector<Stage> stages;
+  // The steps between two of the host's fill separate parts of what it takes, so to each other
+  // they are like readers.
+  SlotFlags is_for_host(slots);
+  for (const Step& step : steps) {
+    if (step.on_host) is_for_host[step.accesses[0].slot] = true;
+  }
+  const auto excludes = [&](const Step& step, const Access& access) {
+    return is_for_host[access.slot] ? bool(step.on_host) : access.writes;
+  };
   Index last_on_host = 0;
   for (Step& step : steps) {
     Index stage = step.on_host ? last_on_host : 0;
     for (const Access& access : step.accesses) {
       const Earliest& slot = earliest[access.slot];
-      stage = max(stage, access.writes ? slot.write : slot.read);
+      stage = max(stage, excludes(step, access) ? slot.write : slot.read);
     }
     for (const Access& access : step.accesses) {
       Earliest& slot = earliest[access.slot];
       slot.write = max(slot.write, stage + 1);
-      if (access.writes) slot.read = stage + 1;
+      if (excludes(step, access)) slot.read = stage + 1;
     }
     if (step.on_host) last_on_host = stage;
     if (stage == std::ssize(stages)) stages.emplace_back();

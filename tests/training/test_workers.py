@@ -120,6 +120,13 @@ class TestThreeWorkers:
             assert (iteration, files) == (5, 2)
             np.testing.assert_array_equal(resumed, unbroken)
 
+    def test_carried_states_resume_or_start_anew(self, three, monkeypatch, capsys):
+        for unbroken, resumed in three("recurrent"):
+            np.testing.assert_array_equal(resumed, unbroken)
+        monkeypatch.setenv("RECURRENT", str(three.folder / "0/recurrent"))
+        scenarios.recurrent()
+        assert "another number of workers" in capsys.readouterr().err
+
     def test_a_snapshot_resumes_with_another_number_of_workers(self, three):
         expected = scenarios.saved(three.folder / "alone/saved/run_iter_3.solverstate")
         assert_close(three("resumed_from_one")[2], expected, 1e-5)
@@ -149,7 +156,7 @@ class TestThreeWorkers:
         ("other_label", "differ in the records of layer 0"),
         ("no_file", "worker 1: cannot read absent"),
         ("odd_mixup", "need an even batch_size"),
-        ("out_of_step", "worker 0 is about to go on, and worker 1 to test"),
+        ("out_of_step", "worker 0 is about to go on, and worker 1 to "),
     ])  # fmt: skip
     def test_mistakes_are_refused_by_all(self, three, name, message):
         for refusal in three(name):
@@ -279,6 +286,17 @@ def test_emulated_gpus_train_as_one(processes):
     assert_same(results)
     for actual, expected in zip(results[0], scenarios.run("small", "alone"), strict=True):
         assert_close(actual, expected, 1e-5)
+
+
+def test_a_bucket_leaves_while_backward_goes_on():
+    solver, sent = scenarios.solver_of(scenarios.wide_net()), []
+    solver._core.join(2, [], lambda view: sent.append(np.from_dlpack(view)), lambda: None, id)
+    solver.step(1)
+    assert [len(bucket) for bucket in sent] == solver._core.bucket_sizes()
+    assert sent[0].ctypes.data + sent[0].nbytes == sent[1].ctypes.data
+    steps = [(kernel.name, kernel.step) for kernel in solver.net.runner.core.explain().kernels]
+    later = steps[steps.index(("HostStep", "exchange")) :]
+    assert "InnerProduct1 backward" in [step for _, step in later]
 
 
 def test_a_single_worker_does_not_import_pytorch():

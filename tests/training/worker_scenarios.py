@@ -192,9 +192,17 @@ def summed_losses():
     return trained(spec, base_lr=1e-3)
 
 
+def wide_net():
+    def middle(x):
+        for width in (8, 8, 1400):
+            x = L.TanH(L.InnerProduct(x, num_output=width, **FILLER))
+        return x
+
+    return net(arrays(), middle, 300)
+
+
 def buckets():
-    spec = net(arrays(), lambda x: L.TanH(L.InnerProduct(x, num_output=1400, **FILLER)), 300)
-    solver = solver_of(spec)
+    solver = solver_of(wide_net())
     assert len(solver._core.bucket_sizes()) == (2 if COUNT > 1 else 0)
     return stepped(solver, 3)
 
@@ -252,6 +260,17 @@ def by_hand():
     return *stepped(solver, 2), solver.workers.broadcast("tell", np.array(seen))
 
 
+def meddling_leader():
+    solver = solver_of(net(arrays()), test_iter=[2], test_interval=2)
+    solver.step(2)
+    if RANK == 0:
+        solver.net.forward()
+        solver.test_nets[0].forward()
+        solver.learnables[0].data[...] *= 2
+    solver.test()
+    return stepped(solver, 3)[:1]
+
+
 def fine_tuned():
     if RANK == 0:
         caffe.set_random_seed(5)
@@ -284,7 +303,7 @@ ALIKE = {
     "python_source": lambda: trained(net(python("Counting"))),
 } | {
     f.__name__: f
-    for f in (augmented, random_layers, dummy_data, ignored_labels, ignored_labels_in_python, summed_losses, buckets, streamed, in_memory, tests, by_hand, fine_tuned, fitted, small)
+    for f in (augmented, random_layers, dummy_data, ignored_labels, ignored_labels_in_python, summed_losses, buckets, streamed, in_memory, tests, by_hand, meddling_leader, fine_tuned, fitted, small)
 }  # fmt: skip
 
 
@@ -310,6 +329,20 @@ def resumed():
     second = make(ema_decay=0.5)
     second.resume()
     return unbroken, stepped(second, 5 - second.iter)[0], second.iter, len(files)
+
+
+def recurrent():
+    """Each worker carries states of its own, which another number of workers cannot take."""
+    spec = caffe.NetSpec()
+    spec.x = L.DummyData(shape={"dim": [2, BATCH, 3]}, data_filler={"type": "gaussian"})
+    spec.goes_on = L.DummyData(shape={"dim": [2, BATCH]}, data_filler={"value": 1})
+    spec.states = L.LSTM(spec.x, spec.goes_on, recurrent_param={"num_output": 2} | FILLER)
+    spec.loss = L.Reduction(spec.states, operation="MEAN", loss_weight=1)
+    first, second = (solver_of(spec, snapshot=2, snapshot_prefix="run") for _ in range(2))
+    first.step(3)
+    second.restore(Path(os.environ.get("RECURRENT", "."), "run_iter_2.solverstate"))
+    second.step(1)
+    return weights(first.net), weights(second.net)
 
 
 def saved(state=None):
@@ -384,7 +417,7 @@ OTHERS = {
     "out_of_step": lambda: refusal(out_of_step),
     "threads": _core.cpu_threads,
     "resumed_from_one": lambda: saved(os.environ["CHECKPOINT"]),
-} | {f.__name__: f for f in (unseeded, batch_norm, resumed, saved, same_batches)}  # fmt: skip
+} | {f.__name__: f for f in (unseeded, batch_norm, resumed, recurrent, saved, same_batches)}  # fmt: skip
 
 
 def run(name, folder):

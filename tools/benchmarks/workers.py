@@ -2,12 +2,12 @@
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 from unittest import mock
 
@@ -16,11 +16,14 @@ import torch.distributed as dist
 
 import caffe
 from benchmarks import subjects
-from benchmarks.measuring import Run, Table, repeated, scaled
+from benchmarks.measuring import Run, Table, figure, repeated, scaled
 from benchmarks.study import invent_data, project_of
+from caffe import models
+from caffe.training.workers.iterations import running_statistics
 from peers import modes
 from peers.graph import Graph
 
+SIZED = ("cifar10/FQReLU-QIP-1", "imagenet/repaa-26", "imagenet/quate-50", "imagenet/resnet-50")
 WORKERS = 2
 TRIALS = 9
 TRIAL_SECONDS = 0.5
@@ -39,7 +42,7 @@ def _seconds_each(runs: list[Run], everyone: Any) -> list[float]:
         timed(run, 3)
     counts = [max(int(TRIAL_SECONDS / timed(run, 3)), 2) for run in runs]
     trials = [list(map(timed, runs, counts)) for _ in range(TRIALS)]
-    return [statistics.median(times) for times in zip(*trials, strict=True)]
+    return [median(times) for times in zip(*trials, strict=True)]
 
 
 def _in_first_worker(run: Run) -> Run:
@@ -62,9 +65,8 @@ def _work(name: str, solver_file: str, *peer_modes: str) -> None:
     one, two, apart, *peers = _seconds_each(runs, solver.workers)
     if dist.get_rank():
         return
-    sent = 4 * sum(solver._core.bucket_sizes())
     table = Table(
-        f"{name}: milliseconds for an iteration, which sums {sent:,} bytes",
+        f"{name}: milliseconds for an iteration",
         *("Trainer", "One worker", "Two workers", "Share of twice one"),
     )
     rows = {"qcaffe": (one, two), "qcaffe, two separate runs": (one, apart)}
@@ -75,7 +77,19 @@ def _work(name: str, solver_file: str, *peer_modes: str) -> None:
     table.row("Speed-up", f"{lead:.2f}x", f"{shared_lead:.2f}x", f"{shared_lead / lead:.0%} of it")
 
 
+def _print_bytes() -> None:
+    table = Table("What an iteration sums", "Model", "Bytes", "Buckets, in MB")
+    for name in SIZED:
+        project = subjects.from_deploy(models.build(name).deploy, 1)
+        solver = caffe.get_solver(subjects.write(project))
+        statistics = running_statistics(solver.net.graph)
+        solver._core.join(WORKERS, statistics, lambda _: None, lambda: None, lambda _: None)
+        sizes = [4 * size for size in solver._core.bucket_sizes()]
+        table.row(name, f"{sum(sizes):,}", ", ".join(figure(size / 1e6) for size in sizes))
+
+
 def run(options: argparse.Namespace) -> None:
+    _print_bytes()
     invent_data()
     launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={WORKERS}"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

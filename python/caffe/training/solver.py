@@ -305,6 +305,8 @@ class Solver:
     def _test(self, net_index: int, between: Callable[[], None]) -> Scores:
         net = self.test_nets[net_index]
         log.info("Iteration %d, Testing net (#%d)", self.iter, net_index)
+        if self.workers.count > 1:
+            comparison.keep_same_weights(self.workers, self.learnables)
         self.share_weights(net)
         passes = [*[0] * bool(self.param.validation), *self.param.test_iter][net_index]
         scores = score(net.runner, passes, between, self.workers)

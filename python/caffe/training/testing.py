@@ -33,6 +33,8 @@ def _tally(
 def score(runner: Runner, passes: int, between: Callable[[], None], workers: Workers) -> Arrays:
     """The mean of each output over so many batches, or without them over each record."""
     parts = workers.count if workers.count == 1 or _can_be_divided(runner) else 1
+    if parts > 1:  # a script may have run the net in one of them
+        positions.move(runner, workers.broadcast("test", positions.in_data(runner)))
     part, tally = parts - 1 - workers.rank, Tally()  # the leader's blobs end as one worker's would
     try:
         tally = _tally(runner, passes, between, part, parts) if part >= 0 else tally

@@ -15,6 +15,7 @@ from caffe.engine.net import Net
 from caffe.engine.prediction import copied
 from caffe.proto import Message
 from caffe.support.installation import VERSION
+from caffe.support.logs import log
 from caffe.training.workers.alone import Workers
 
 _OWN_FIELDS = (
@@ -73,7 +74,7 @@ def require_same_settings(workers: Workers, param: Message) -> None:
         shared.ClearField(name)
     facts: Facts = {"the version of qcaffe": VERSION}
     facts |= {f"the solver's {name}": value for name, value in _fields(shared)}
-    _require_same(workers, facts | {"the solver's last digits": shared.SerializeToString()})
+    _require_same(workers, facts | {"the solver's settings": shared.SerializeToString()})
 
 
 def require_same_nets(workers: Workers, nets: Sequence[Net]) -> None:
@@ -129,3 +130,12 @@ def require_same_data(workers: Workers, nets: Sequence[Net]) -> None:
         if records and (file := node.param.transform_param.mean_file):
             facts[f"the mean of {place}"] = _checksum([sources.read_array(file).tobytes()])
     _require_same(workers, facts)
+
+
+def keep_same_weights(workers: Workers, blobs: Sequence[_core.Blob]) -> None:
+    if (
+        len(set(workers.gather("compare weights", _checksum(x.read().tobytes() for x in blobs))))
+        > 1
+    ):
+        log.warning("The workers' weights differ, so all take the first one's. Change them in all")
+        workers.broadcast_blobs("share weights", blobs)

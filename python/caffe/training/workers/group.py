@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,15 @@ def _summary(error: BaseException) -> tuple[type[BaseException], str]:
     return kind, str(error) if is_ours else f"{type(error).__name__}: {error}"
 
 
+def _calm_gloo() -> None:
+    """Gloo's socket thread spins while another thread has the connection. If it takes that thread's
+    core on waking, a whole time slice is lost, which makes a round five times as slow."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            if name.read_bytes().startswith(b"gloo_tcp_loop"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+
+
 class Group(Workers):
     """Every exchange starts with a round of numbers, and all rounds have one size. So a worker that
     has failed can join whichever round the others reach next, and tell them."""
@@ -62,6 +72,7 @@ class Group(Workers):
                     "gloo", store=store, rank=own.rank, world_size=own.count, timeout=_FOREVER
                 )
             self._rounds = dist.new_group(backend="gloo", timeout=_FOREVER)
+        _calm_gloo()
         if (cores := self._cores()) != own.cores == _core.cpu_threads():
             device.use_cores(cores)
 
@@ -87,6 +98,7 @@ class Group(Workers):
             self.numbers("connect")
             with self.waiting():
                 self._groups[backend] = dist.new_group(backend=backend, timeout=_FOREVER)
+            _calm_gloo()
         return self._groups[backend]
 
     @contextmanager
@@ -168,10 +180,10 @@ class Group(Workers):
         return shared(kind(f"worker {rank}: {message}"))
 
     def _round(self, topic: str, *values: float) -> NDArray[np.float64]:
-        table = np.zeros((self.count, 1 + _MOST_NUMBERS))
-        table[self.rank, : 1 + len(values)] = zlib.crc32(topic.encode()), *values
+        own, table = np.zeros(1 + _MOST_NUMBERS), np.zeros((self.count, 1 + _MOST_NUMBERS))
+        own[: 1 + len(values)] = zlib.crc32(topic.encode()), *values
         with self.waiting():
-            dist.all_reduce(torch.from_numpy(table), group=self._rounds)
+            dist.all_gather(list(torch.from_numpy(table)), torch.from_numpy(own), self._rounds)
         return table
 
     def _objects(self, value: T) -> list[T]:

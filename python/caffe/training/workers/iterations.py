@@ -20,7 +20,7 @@ from caffe.training.workers.losses import Kind, kinds
 from caffe.training.workers.sums import Sums
 
 
-def _statistics(graph: Graph) -> list[int]:
+def running_statistics(graph: Graph) -> list[int]:
     return sorted(
         {
             number
@@ -54,14 +54,21 @@ class SharedIterations(Iterations):
         for name, kind in self._kinds.items():  # as the user has given them
             net.blob_loss_weights[name] /= workers.count if kind >= Kind.SUM else 1
         positions.take_part(net.runner, workers.rank, workers.count)
-        self.core.join(workers.count, _statistics(net.graph), sums.start, sums.finish, sums.average)
+        self.core.join(
+            workers.count, running_statistics(net.graph), sums.start, sums.finish, sums.average
+        )
 
     def _agree(self, count: int, in_python: bool) -> tuple[int, bool]:
         """Reading comes first, since a failure there could not be told in the middle of a run."""
         ready = count if in_python else min(count, self.core.read_ahead())
-        counts, needs_python, has_callbacks = self._workers.numbers(
-            f"train from iteration {self.core.iteration}", ready, in_python, bool(self.callbacks)
+        place = positions.in_data(self._net.runner)
+        counts, needs_python, has_callbacks, places = self._workers.numbers(
+            f"train from iteration {self.core.iteration}",
+            *(ready, in_python, bool(self.callbacks), zlib.crc32(repr(place).encode())),
         )
+        if np.ptp(places):  # a script has run the net in one of them
+            positions.move(self._net.runner, self._workers.broadcast("share positions", place))
+            return self._agree(count, in_python)
         self._anyone_has_callbacks = bool(has_callbacks.any())
         return int(counts.min()), bool(needs_python.any())
 
@@ -99,9 +106,10 @@ class SharedIterations(Iterations):
     def _compare_batches(self) -> None:
         self._has_compared_batches, graph = True, self._net.graph
         starts = [node for node in graph.nodes if not node.bottom and not node.blobs]
+        if not any(node.type == "Python" for node in starts):
+            return
         own = b"".join(graph.blobs[top].read().tobytes() for node in starts for top in node.top)
-        checksums = self._workers.numbers("compare batches", zlib.crc32(own))
-        if any(node.type == "Python" for node in starts) and not np.ptp(checksums):
+        if not np.ptp(self._workers.numbers("compare batches", zlib.crc32(own))):
             log.warning(
                 "All workers have the same batch, so they learn no more than one. A Python layer "
                 "takes its part by caffe.solver_rank() and caffe.solver_count()"

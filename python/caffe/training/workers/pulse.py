@@ -45,38 +45,36 @@ class Pulse(threading.Thread):
         self._store, self._on_loss, self._limit = store, on_loss, limit * _BEATS_IN_SECOND
         store.set_timeout(timedelta(seconds=limit))
         self._own, self._next = (f"pulse/{rank % own.count}" for rank in (own.rank, own.rank + 1))
-        self._heard = self._silent_beats = 0
+        self._heard: int | None = 0
+        self._silent_beats, self._has_store = 0, True
         self._ending = threading.Event()
         self.start()
 
+    def _add(self, key: str, amount: int) -> int | None:
+        """None once the store has failed, so that nobody waits for it twice."""
+        try:
+            return int(self._store.add(key, amount)) if self._has_store else None
+        except RuntimeError:
+            self._has_store = False
+            return None
+
     def raise_alarm(self) -> None:
-        with suppress(RuntimeError):
-            self._store.add("alarm", 1)
+        self._add("alarm", 1)
 
     def is_first_to(self, deed: str) -> bool:
         """Without the store, every worker is."""
-        try:
-            return bool(self._store.add(deed, 1) == 1)
-        except RuntimeError:
-            return True
+        return self._add(deed, 1) in (1, None)
 
     def end(self) -> None:
         self._ending.set()
         self.join()
 
     def _is_anyone_lost(self) -> bool:
-        try:
-            self._store.add(self._own, 1)
-            heard = self._store.add(self._next, 0)
-            self._silent_beats = self._silent_beats + 1 if heard == self._heard else 0
-            self._heard = heard
-            return bool(self._store.add("alarm", int(self.waits > 0 and self._is_overdue)))
-        except RuntimeError:
-            return True
-
-    @property
-    def _is_overdue(self) -> bool:
-        return self._silent_beats > self._limit
+        self._add(self._own, 1)
+        heard = self._add(self._next, 0)
+        self._silent_beats = self._silent_beats + 1 if heard == self._heard else 0
+        self._heard = heard
+        return self._add("alarm", int(self.waits > 0 and self._silent_beats > self._limit)) != 0
 
     def run(self) -> None:
         is_lost, grace = False, _BEATS_OF_GRACE
