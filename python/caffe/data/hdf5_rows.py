@@ -88,9 +88,11 @@ class Hdf5Rows:
             return stored[ascending[0] : ascending[-1] + 1][rows - ascending[0]]
         return stored[ascending][np.searchsorted(ascending, rows)]
 
-    def read(self, seed: int, starts: range, count: int) -> list[NDArray[np.float32]]:
-        """So many rows from each of these positions on."""
-        if starts.step == count:
+    def read(self, seed: int, starts: int | range, count: int) -> list[NDArray[np.float32]]:
+        """So many rows from a position on, or from each of several."""
+        if isinstance(starts, int):
+            starts = range(starts, starts + 1)
+        elif starts.step == count:
             starts, count = starts[:1], count * len(starts)
         runs = (run for start in starts for run in self._runs(seed, start, count))
         parts = []

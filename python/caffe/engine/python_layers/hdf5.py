@@ -48,7 +48,7 @@ class HDF5Data(Layer):
             blob.reshape(*shape)
 
     def bytes_of_record(self, index: int) -> bytes:
-        return b"".join(array.tobytes() for array in self._rows.read(0, range(index, index + 1), 1))
+        return b"".join(array.tobytes() for array in self._rows.read(0, index, 1))
 
     def _starts(self, window: int) -> range:
         whole = self._batch * self.parts
