@@ -40,11 +40,10 @@ def start(command, log="log", **variables):
 
 @pytest.fixture
 def processes():
-    """Ends those that a failing test leaves."""
+    """Ends those that a test leaves. A launcher has to end its workers."""
     yield (started := [])
     for process in started:
-        process.send_signal(signal.SIGCONT)
-        process.terminate()
+        process.send_signal(signal.SIGKILL if hasattr(process, "rank") else signal.SIGTERM)
     for process in started:
         process.wait(600)
 
@@ -55,7 +54,10 @@ def by_hand(count, *arguments, **variables):
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     variables |= address | {"WORLD_SIZE": str(count)}
     command = [sys.executable, *map(str, arguments)]
-    return [start(command, f"log{rank}", RANK=str(rank), **variables) for rank in range(count)]
+    workers = [start(command, f"log{rank}", RANK=str(rank), **variables) for rank in range(count)]
+    for rank, worker in enumerate(workers):
+        worker.rank = rank
+    return workers
 
 
 def wait_for(text, log, process):
@@ -175,7 +177,7 @@ class Killing(caffe.Layer):
     passes = 0
 
     def forward(self, bottom, top):
-        self.passes += 1
+        self.passes += self.phase == caffe.TRAIN
         if caffe.solver_rank() == 1 and self.passes == 5 and Path("doomed").exists():
             Path("doomed").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -194,7 +196,14 @@ def project(prefix="run", kills=False, **fields):
 
 @needs_torch
 def test_a_killed_job_restarts_and_ends_with_the_same_bits(processes):
-    fields = {"kills": True, "max_iter": 9, "snapshot": 3, "display": 1}
+    fields = {
+        "kills": True,
+        "max_iter": 9,
+        "snapshot": 3,
+        "display": 1,
+        "test_iter": [3],
+        "test_interval": 3,
+    }
     processes += by_hand(2, "-m", "caffe", *project("unbroken", **fields))
     assert [process.wait(600) for process in processes] == [0, 0]
     assert Path("log0").read_text().count("Optimization Done") == 1
@@ -206,22 +215,23 @@ def test_a_killed_job_restarts_and_ends_with_the_same_bits(processes):
     assert processes[-1].wait(600) == 0, Path("log").read_text()
     log = Path("log").read_text()
     assert log.count(LOST) == log.count("Resuming from broken_iter_3") == 1
-    assert "Traceback" not in log
+    assert "Traceback" not in log and "differ" not in log
     for ending in ("iter_9.caffemodel", "metrics.csv"):
         assert Path(f"broken_{ending}").read_bytes() == Path(f"unbroken_{ending}").read_bytes()
 
 
 @needs_torch
-@pytest.mark.parametrize(("count", "number"), [(4, signal.SIGKILL), (2, signal.SIGSTOP)])
-def test_a_dead_or_silent_worker_stops_the_rest(processes, count, number):
-    limit = "600" if number == signal.SIGKILL else "5"
+@pytest.mark.parametrize(("count", "rank", "number"), [(4, 3, signal.SIGKILL), (2, 1, signal.SIGSTOP), (2, 0, signal.SIGSTOP)])  # fmt: skip
+def test_a_dead_or_silent_worker_stops_the_rest(processes, count, rank, number):
+    """Without torchrun, the first one has the store."""
+    limit = "600" if number == signal.SIGKILL else "3"
     arguments = project(max_iter=10**9, display=1000)
     processes += by_hand(count, "-m", "caffe", *arguments, CAFFE_WORKER_TIMEOUT=limit)
     wait_for("Iteration 0", "log0", processes[0])
-    processes[-1].send_signal(number)
-    assert [process.wait(300) for process in processes[:-1]] == [1] * (count - 1)
-    for rank in range(count - 1):
-        lines = Path(f"log{rank}").read_text().splitlines()
+    processes[rank].send_signal(number)
+    for other in set(range(count)) - {rank}:
+        assert processes[other].wait(300) == 1
+        lines = Path(f"log{other}").read_text().splitlines()
         assert [line[: len(LOST)] for line in lines if not line.startswith("I")] == [LOST]
     assert not list(Path().glob("run_iter*"))
 

@@ -132,7 +132,8 @@ class SharedIterations(Iterations):
 
     def last_loss(self) -> float:
         with self._passes():
-            return self._workers.mean("log the loss", super().last_loss())
+            loss = super().last_loss()
+        return self._exchange(loss)  # the pass has changed the statistics
 
     def outputs(self) -> Arrays:
         """Those with a value for each item stay this worker's."""

@@ -16,18 +16,17 @@ _PAUSE_SECONDS = 0.02
 
 def _attempt(store: Any, own: Launch) -> str:
     """The store outlives a restart, and machines may count their restarts differently. So the
-    leader numbers the attempt, and tells whoever has taken a ticket."""
+    leader numbers the attempt, and tells whoever has taken a ticket. Returns when all are there."""
     attempt = str(store.add("attempts", 1)) if own.rank == 0 else ""
     ticket, answered = store.add("tickets", 1), 0
     for _ in range(int(_PATIENCE.total_seconds() / _PAUSE_SECONDS)):
         if own.rank == 0:
             for waiting in range(answered + 1, (answered := store.add("tickets", 0)) + 1):
                 store.set(f"ticket/{waiting}", attempt)
-            if store.add(f"{attempt}/present", 0) == own.count - 1:
-                return attempt
-        elif store.check([f"ticket/{ticket}"]):
+        elif not attempt and store.check([f"ticket/{ticket}"]):
             attempt = str(store.get(f"ticket/{ticket}"), "ascii")
             store.add(f"{attempt}/present", 1)
+        if attempt and store.add(f"{attempt}/present", 0) == own.count - 1:
             return attempt
         time.sleep(_PAUSE_SECONDS)
     raise Error(

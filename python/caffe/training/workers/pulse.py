@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any, NoReturn
 
 from caffe._core import Error
@@ -43,7 +42,6 @@ class Pulse(threading.Thread):
         super().__init__(name="caffe pulse", daemon=True)
         self.waits = 0  # above zero while the main thread depends on the others
         self._store, self._on_loss, self._limit = store, on_loss, limit * _BEATS_IN_SECOND
-        store.set_timeout(timedelta(seconds=limit))
         self._own, self._next = (f"pulse/{rank % own.count}" for rank in (own.rank, own.rank + 1))
         self._heard: int | None = 0
         self._silent_beats, self._has_store = 0, True
@@ -51,12 +49,19 @@ class Pulse(threading.Thread):
         self.start()
 
     def _add(self, key: str, amount: int) -> int | None:
-        """None once the store has failed, so that nobody waits for it twice."""
-        try:
-            return int(self._store.add(key, amount)) if self._has_store else None
-        except RuntimeError:
-            self._has_store = False
-            return None
+        """None once the store has failed. A call to a silent one never returns."""
+        answers: list[int] = []
+
+        def ask() -> None:
+            with suppress(RuntimeError):
+                answers.append(self._store.add(key, amount))
+
+        if self._has_store:
+            (asking := threading.Thread(target=ask, daemon=True)).start()
+            for _ in range(self._limit):
+                asking.join(1 / _BEATS_IN_SECOND)
+            self._has_store = bool(answers)
+        return answers[0] if answers else None
 
     def raise_alarm(self) -> None:
         self._add("alarm", 1)
