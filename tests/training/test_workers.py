@@ -139,6 +139,8 @@ class TestThreeWorkers:
         ("bad_data", "DivergedError: worker 2: training diverged.* iteration 4. The data of", True),
         ("diverged", "DivergedError: worker 2: training diverged.* iteration 4. The weights", False),
         ("bad_layer", "(Error: worker 2: )?ZeroDivisionError: as planned", True),
+        ("bad_layer_among_callbacks", "(Error: worker 2: )?ZeroDivisionError: as planned", True),
+        ("bad_data_from_python", "DivergedError: worker 2: training diverged.* The data of", True),
         ("stopped", "None", True),
         ("interrupted", "KeyboardInterrupt", True),
     ])  # fmt: skip

@@ -176,7 +176,7 @@ def ignored_labels():
 
 
 def ignored_labels_in_python():
-    solver = solver_of(net(hdf5(few_labels()), ignore_label=9), display=2)
+    solver = solver_of(net(hdf5(few_labels()), ignore_label=9), display=2, iter_size=2)
     stepped(solver, 2)
     if RANK == 0:  # a look or a pass of one worker's own involves no other
         assert np.isfinite(solver.net.blobs["hidden"].diff).all()
@@ -299,7 +299,7 @@ def small():
 # Their results are those of one worker.
 ALIKE = {
     **{kind: partial(rule, kind) for kind in (c._TYPE for c in Solver.__subclasses__())},
-    "hdf5_data": lambda: trained(net(hdf5())),
+    "hdf5_data": lambda: trained(net(hdf5(few_labels()), ignore_label=9)),
     "python_source": lambda: trained(net(python("Counting"))),
 } | {
     f.__name__: f
@@ -354,9 +354,8 @@ def saved(state=None):
     return weights(solver.net)
 
 
-def ending(solver, prepare=lambda: None):
+def ending(solver):
     """How solve ends, and what it leaves."""
-    prepare()
     try:
         message = solver.solve()
     except BaseException as error:
@@ -373,6 +372,19 @@ def spoilt(source, spoil):
     monitor.displayed = lambda *_: RANK == COUNT - 1 and solver.iter == 4 and spoil(solver)
     solver.param.display = 1
     return ending(solver)
+
+
+def fail_in_python(solver):
+    solver.net.layers[0].fails_at = 4
+
+
+def fail_among_callbacks(solver):
+    solver.add_callback(lambda: None, lambda: None)
+    fail_in_python(solver)
+
+
+def feed_nan(solver):
+    solver.net.layers[0].forward = lambda _, top: top[0].data.fill(np.nan)
 
 
 def inputs():
@@ -404,7 +416,9 @@ OTHERS = {
     "bad_label": lambda: spoilt(inputs(), lambda s: s.net.blobs["y"].data.fill(7)),
     "bad_data": lambda: spoilt(inputs(), lambda s: s.net.blobs["x"].data.fill(np.nan)),
     "diverged": lambda: spoilt(inputs(), lambda s: s.net.params["scores"][1].data.fill(np.inf)),
-    "bad_layer": lambda: spoilt(python("Counting"), lambda s: setattr(s.net.layers[0], "fails_at", 4)),
+    "bad_layer": lambda: spoilt(python("Counting"), fail_in_python),
+    "bad_layer_among_callbacks": lambda: spoilt(python("Counting"), fail_among_callbacks),
+    "bad_data_from_python": lambda: spoilt(python("Counting"), feed_nan),
     "stopped": lambda: spoilt(inputs(), Solver.stop),
     "interrupted": lambda: spoilt(inputs(), lambda _: signal.raise_signal(signal.SIGINT)),
     "other_rate": lambda: refusal(lambda: solver_of(net(arrays()), base_lr=1 + RANK)),

@@ -42,7 +42,7 @@ class Iterations:
     def _run(self, count: int, in_python: bool) -> list[float]:
         try:
             if in_python:
-                return [self._iterate_in_python() for _ in range(count)]
+                return [loss for _ in range(count) for loss in self._iterate_in_python()]
             return self._run_natively(count)
         except DivergedError as error:
             if is_shared(error):  # another worker's
@@ -56,11 +56,11 @@ class Iterations:
     def _run_natively(self, count: int) -> list[float]:
         return self.core.run(update_rates(self._param, self.core.iteration, count))
 
-    def _iterate_in_python(self) -> float:
+    def _iterate_in_python(self) -> list[float]:
         loss = self._gradients()
         self._before_update()
         self._update()
-        return loss
+        return [loss]
 
     def _gradients(self) -> float:
         """Returns the loss."""

@@ -11,7 +11,7 @@ from caffe.engine import positions
 from caffe.engine.advice import uses_batch_statistics
 from caffe.engine.graph import Graph
 from caffe.engine.net import Net
-from caffe.engine.runner import Arrays
+from caffe.engine.runner import Arrays, Runner
 from caffe.proto import Message
 from caffe.support.logs import log
 from caffe.training.iterations import Iterations
@@ -42,6 +42,13 @@ def _require_whole_pairs(graph: Graph) -> None:
             )
 
 
+def _only_feeds_in_python(runner: Runner) -> bool:
+    nodes = runner.graph.nodes
+    return not (runner.records or any(node.sizes_vary for node in nodes)) and not any(
+        nodes[index].bottom or nodes[index].needs_backward for index in runner.python_steps
+    )
+
+
 class SharedIterations(Iterations):
     _SLICE_SECONDS = 0.5  # the device idles while the workers agree on the next
 
@@ -50,6 +57,7 @@ class SharedIterations(Iterations):
         _require_whole_pairs(net.graph)
         self._workers, self._sums = workers, (sums := Sums(net, workers))
         self._anyone_has_callbacks = self._has_compared_batches = False
+        self._is_only_fed = param.iter_size == 1 and _only_feeds_in_python(net.runner)
         self._kinds = kinds(node.param for node in net.graph.nodes)
         for name, kind in self._kinds.items():  # as the user has given them
             net.blob_loss_weights[name] /= workers.count if kind >= Kind.SUM else 1
@@ -61,13 +69,25 @@ class SharedIterations(Iterations):
     def _agree(self, count: int, in_python: bool) -> tuple[int, bool]:
         """Reading comes first, since a failure there could not be told in the middle of a run."""
         ready = count if in_python else min(count, self.core.read_ahead())
-        place = positions.in_data(self._net.runner)
+        runner = self._net.runner
+        around_layers = (
+            runner.before_forward
+            + runner.after_forward
+            + runner.before_backward
+            + runner.after_backward
+        )
+        place = positions.in_data(runner)
         counts, needs_python, has_callbacks, places = self._workers.numbers(
             f"train from iteration {self.core.iteration}",
-            *(ready, in_python, bool(self.callbacks), zlib.crc32(repr(place).encode())),
+            *(
+                ready,
+                in_python,
+                bool(self.callbacks or around_layers),
+                zlib.crc32(repr(place).encode()),
+            ),
         )
         if np.ptp(places):  # a script has run the net in one of them
-            positions.move(self._net.runner, self._workers.broadcast("share positions", place))
+            positions.move(runner, self._workers.broadcast("share positions", place))
             return self._agree(count, in_python)
         self._anyone_has_callbacks = bool(has_callbacks.any())
         return int(counts.min()), bool(needs_python.any())
@@ -88,6 +108,16 @@ class SharedIterations(Iterations):
         with self._sums.exchanging(count):
             return super()._run_natively(count)
 
+    def _iterate_in_python(self) -> list[float]:
+        """If Python only feeds the net, the sums can still overlap the backward pass."""
+        if self._anyone_has_callbacks or not self._is_only_fed:
+            return super()._iterate_in_python()
+        for index in self._net.runner.python_steps:
+            self._net.runner.forward(index, index)
+        self._compare_batches()
+        self._workers.numbers("run an iteration")
+        return self._run_natively(1)
+
     @contextmanager
     def _passes(self) -> Iterator[None]:
         self._sums.in_python = True
@@ -99,11 +129,12 @@ class SharedIterations(Iterations):
     def _gradients(self) -> float:
         with self._passes():
             loss = super()._gradients()
-        if not self._has_compared_batches:
-            self._compare_batches()
+        self._compare_batches()
         return self._exchange(loss)
 
     def _compare_batches(self) -> None:
+        if self._has_compared_batches:
+            return
         self._has_compared_batches, graph = True, self._net.graph
         starts = [node for node in graph.nodes if not node.bottom and not node.blobs]
         if not any(node.type == "Python" for node in starts):
