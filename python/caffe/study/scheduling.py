@@ -11,6 +11,7 @@ from pathlib import Path
 from caffe import _core
 from caffe._core import Error
 from caffe.engine import device
+from caffe.engine.launch import launch
 from caffe.study.data import StudyData
 from caffe.study.design import Design, Run
 from caffe.study.folder import Row, StudyFolder
@@ -89,6 +90,8 @@ def run(
     `progress` gets each new row (None at the start), and how many runs are done and wanted.
     If any run fails, the others finish before an error says so.
     """
+    if launch().count > 1:
+        raise Error("a study spreads its runs over the devices itself. Start it without torchrun")
     folder = StudyFolder(Path(out), design)
     total = len(design.cells) * design.replicates
     for first in {run.cell.name: run for run in folder.missing()}.values():
