@@ -32,6 +32,7 @@ SUITES = (
     "memory",
     "compilation",
     "habits",
+    "workers",
 )
 
 

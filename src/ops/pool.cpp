@@ -195,6 +195,7 @@ struct StochasticPool {
   CAFFE_KERNEL;
   Windows window;
   const Cursor* cursor;
+  Index items;
   Input from;
   Epilogue to;
   Tensor<float> winners;
@@ -208,8 +209,10 @@ struct StochasticPool {
       squares = squares + value * value;
     });
     if (cursor) {
-      const Random random =
-          Random{cursor->seed}.fork(cursor->passes).fork(n).fork(window.output(y, x));
+      const Random random = Random{cursor->seed}
+                                .fork(cursor->passes)
+                                .fork(cursor->in_batch(n, items))
+                                .fork(window.output(y, x));
       Pack<L> left = total;
       CAFFE_UNROLL
       for (int lane = 0; lane < L; ++lane) left.lanes[lane] *= random.uniform(c + lane);
@@ -308,8 +311,9 @@ void record_forward(Recorder& recorder, const Ports& ports, Method method, const
                                         window.column_weights(), from, to});
   } else if (method == Method::kRandomDraw || method == Method::kExpectedDraw) {
     Cursor* const place = recorder.use<Cursor>(cursor);
-    recorder.map_channels(sites, to.tensor,
-                          StochasticPool<Windows>{window, place, from, to, winners(ports)});
+    recorder.map_channels(
+        sites, to.tensor,
+        StochasticPool<Windows>{window, place, sites.items, from, to, winners(ports)});
     if (place) recorder.map(1, AdvanceCursor{place});
   } else {
     const bool by_norm = method == Method::kLargestQuaternion;

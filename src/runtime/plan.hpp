@@ -26,6 +26,7 @@ struct Context {
   BackendPtr backend;
   Faults faults = {};
   PreparedCache prepared = {};
+  std::shared_ptr<const Workers> workers = {};
 };
 
 // Places the hidden slots that a forward pass writes and its backward pass needs. The backward pass

@@ -320,7 +320,7 @@ FAMILIES: Sequence[Family] = (
             ),
         ),
     ),
-    Family("batches and solvers", r"layers/data/(?!augm)|net/solver", run_solvers),
+    Family("batches and solvers", r"layers/data/(?!augm)|net/(solver|exchange)", run_solvers),
     Family("augmentation", r"layers/data/augm", run_augmentation),
     Family(
         "64-bit indices",
