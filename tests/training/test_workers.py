@@ -141,6 +141,7 @@ class TestThreeWorkers:
         ("bad_layer", "(Error: worker 2: )?ZeroDivisionError: as planned", True),
         ("bad_layer_among_callbacks", "(Error: worker 2: )?ZeroDivisionError: as planned", True),
         ("bad_data_from_python", "DivergedError: worker 2: training diverged.* The data of", True),
+        ("full_disk", "Error: worker 0: .*No space left", False),
         ("stopped", "None", True),
         ("interrupted", "KeyboardInterrupt", True),
     ])  # fmt: skip

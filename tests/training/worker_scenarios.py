@@ -387,6 +387,12 @@ def feed_nan(solver):
     solver.net.layers[0].forward = lambda _, top: top[0].data.fill(np.nan)
 
 
+def full_disk():
+    solver = solver_of(net(python("Counting")), max_iter=9, snapshot=4, snapshot_prefix="run")
+    solver.snapshots.save = lambda *_: Path("/dev/full").write_text("x")
+    return ending(solver)
+
+
 def inputs():
     return L.Input(shape=[{"dim": [BATCH, 5]}, {"dim": [BATCH]}], ntop=2)
 
@@ -431,7 +437,7 @@ OTHERS = {
     "out_of_step": lambda: refusal(out_of_step),
     "threads": _core.cpu_threads,
     "resumed_from_one": lambda: saved(os.environ["CHECKPOINT"]),
-} | {f.__name__: f for f in (unseeded, batch_norm, resumed, recurrent, saved, same_batches)}  # fmt: skip
+} | {f.__name__: f for f in (unseeded, batch_norm, resumed, recurrent, full_disk, saved, same_batches)}  # fmt: skip
 
 
 def run(name, folder):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import tempfile
 import time
 import zlib
@@ -12,26 +11,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from caffe._core import Blob, DivergedError, Error
 from caffe.engine import diagnosis, positions, weights
 from caffe.proto import Message, caffe_pb2, wire
-from caffe.proto.files import read_binary, write_pieces
+from caffe.proto.files import write_pieces
 from caffe.support.errors import at_place, some_of
 from caffe.support.files import StrPath, as_file_name, as_text, folder_for_earlier
-from caffe.support.hdf5 import add_array, create_hdf5, is_hdf5, open_hdf5
 from caffe.support.logs import log
 from caffe.training import saved_positions
 from caffe.training.prefix_lock import PrefixLock, lock_prefix
 from caffe.training.rates import steps_taken
+from caffe.training.state_files import DAMAGED, age_of, read_state, write_hdf5_state
 from caffe.training.workers import Workers
 
 if TYPE_CHECKING:
     from caffe.training.best import Best
     from caffe.training.solver import Solver
-
-_DAMAGED = sys.maxsize, 0  # as an age: it is tried first, so that its damage is reported
 
 
 class Snapshots:
@@ -115,7 +111,7 @@ class Snapshots:
         log.info("Snapshotting solver state to %s file %s", kind, state_file)
         history = [blob.read() for blob in _kept_in_state(solver)]
         if in_hdf5:
-            _write_hdf5_state(state_file, state, history)
+            write_hdf5_state(state_file, state, history)
         else:
             write_pieces(state_file, wire.extended(state, "history", map(wire.blob, history)))
         self.last_weights = model
@@ -123,7 +119,7 @@ class Snapshots:
 
     def restore(self, solver: "Solver", state_file: StrPath, strict: bool = False) -> None:
         """If `strict`, the weights have to lie beside the state."""
-        state, stored_history = _read_state(state_file)
+        state, stored_history = read_state(state_file)
         with at_place(state_file):
             if not state.learned_net or not state.HasField("iter") or state.iter < 0:
                 raise Error(
@@ -217,7 +213,7 @@ class Snapshots:
         if workers.count == 1:
             return 0
         states = self._listing()[2] if workers.is_first_on_machine else []
-        ages = (age if age != _DAMAGED else (-1, 0) for age in map(_age, states))
+        ages = (age if age != DAMAGED else (-1, 0) for age in map(age_of, states))
         newest = workers.gather("resume", max(ages, default=(-2, 0)))
         return newest.index(max(newest))
 
@@ -228,7 +224,7 @@ class Snapshots:
         for file in files if self._lock else ():
             if re.fullmatch(rf"\.{name}.*\.partial", file.name):  # from a process that was killed
                 file.unlink(missing_ok=True)
-        for file in sorted(states, key=_age, reverse=True):
+        for file in sorted(states, key=age_of, reverse=True):
             try:
                 self.restore(solver, file, strict=True)
             except Error as error:
@@ -260,44 +256,6 @@ def _save_weights(solver: "Solver", file: Path) -> None:
     net, in_hdf5 = solver.net, solver.param.snapshot_format == solver.param.HDF5
     with solver.averaged():
         (net.save_hdf5 if in_hdf5 else net.save)(file, solver.param.snapshot_diff)
-
-
-def _write_hdf5_state(path: Path, state: Message, history: list[NDArray[np.float32]]) -> None:
-    with create_hdf5(path) as file:
-        file["iter"], file["current_step"] = np.array(
-            [[state.iter], [state.current_step]], np.int32
-        )
-        file["learned_net"] = np.bytes_(state.learned_net.encode() + b"\0")
-        group = file.create_group("history")
-        for index, values in enumerate(history):
-            add_array(group, str(index), values)
-        file["cursors"] = np.frombuffer(state.SerializeToString(), np.uint8)  # and our other fields
-
-
-def _read_state(
-    path: StrPath, with_history: bool = True
-) -> tuple[Message, Sequence[weights.Stored | None]]:
-    state = caffe_pb2.SolverState()
-    if not is_hdf5(path):
-        read_binary(path, state)
-        with at_place(path):
-            return state, list(map(weights.Stored.of, state.history if with_history else ()))
-    with open_hdf5(path) as file:
-        if "iter" not in file:
-            return state, []
-        state.ParseFromString(np.asarray(file.get("cursors", [])).tobytes())
-        state.iter = np.asarray(file["iter"]).item()
-        state.learned_net = bytes(file["learned_net"][()]).decode()
-        return state, weights.numbered_arrays(file["history"]) if with_history else []
-
-
-def _age(path: Path) -> tuple[int, int]:
-    """Greater for a later run, and then for a later iteration."""
-    try:
-        state = _read_state(path, with_history=False)[0]
-    except Error:
-        return _DAMAGED
-    return state.run, state.iter
 
 
 def _checksum(solver: "Solver") -> int:

@@ -2,9 +2,6 @@
 
 import contextlib
 import random
-import statistics
-import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,12 +12,13 @@ from caffe.engine import diagnosis, positions, trained, weights
 from caffe.engine.net import Net
 from caffe.engine.seeds import next_seed
 from caffe.support.files import StrPath
-from caffe.support.logs import describe_output, log
+from caffe.support.logs import log
 from caffe.support.signals import putting_off_death
 from caffe.training import averaging, workers
 from caffe.training.best import Best
 from caffe.training.fine_tuning import fine_tune
 from caffe.training.iterations import Iterations
+from caffe.training.log_lines import LogLines
 from caffe.training.monitor import Monitor, Scores
 from caffe.training.notebook import notebook_display
 from caffe.training.rates import rates
@@ -72,8 +70,7 @@ class Solver:
         self._is_in_step = self.workers.count == 1
         self._saved_at: int | None = None
         self._tests_began: list[positions.Position] | None = None  # while they are running
-        self._recent_losses: deque[float] = deque(maxlen=param.average_loss)
-        self._last_display = (0, time.perf_counter())
+        self._lines = LogLines(param)
 
     def _create_nets(self, settings: SolverSettings) -> None:
         param, (training, tests) = self.param, settings.nets()
@@ -189,7 +186,7 @@ class Solver:
     def _train_until(self, end: int, may_give_up: bool = False) -> bool:
         """Returns whether it was asked to stop."""
         param = self.param
-        self._recent_losses.clear()
+        self._lines.losses.clear()
         self._get_in_step()
         self.net.advice.before_training()
         while self.iter < end and not self._should_stop():
@@ -201,7 +198,7 @@ class Solver:
                 break
             displays = self._is_due(param.display)
             losses = self._iterations.run(1 if displays else min(self._quiet_stretches(end)))
-            self._recent_losses.extend(losses)
+            self._lines.losses.extend(losses)
             if displays:
                 self._display(self.iter - 1)
             if self.record:  # before the snapshot, from which a resumed record goes on
@@ -233,7 +230,7 @@ class Solver:
         param = self.param
         log.info("Solving %s", self.net.name)
         log.info("Learning Rate Policy: %s", param.lr_policy)
-        self._last_display = (self.iter, time.perf_counter())
+        self._lines.start(self.iter)
         stopped = self._train_to_the_end()
         if (stopped or param.snapshot_after_train) and not self._is_due(param.snapshot):
             self.snapshot()
@@ -252,8 +249,7 @@ class Solver:
     def _finish(self) -> None:
         param = self.param
         if self._is_due(param.display):
-            self._recent_losses.append(self._iterations.last_loss())
-            log.info("Iteration %d, loss = %g", self.iter, statistics.fmean(self._recent_losses))
+            self._lines.finished(self.iter, self._iterations.last_loss())
         if self._is_due(param.test_interval) or self.best:
             self._test_all()
 
@@ -265,11 +261,11 @@ class Solver:
         except BaseException as error:
             # Bad data, a fault in a Python layer or Ctrl-C leaves the weights sound.
             is_sound = not isinstance(error, DivergedError) or diagnosis.BAD_DATA in str(error)
-            is_sound &= not self.workers.is_broken
             wanted = self.param.snapshot or self.param.snapshot_after_train
-            if is_sound and wanted and self.iter not in (first, self._saved_at):
+            if is_sound and wanted and not self.workers.is_broken:
                 with contextlib.suppress(Exception):
-                    self.snapshot()
+                    if self.workers.any("snapshot", self.iter not in (first, self._saved_at)):
+                        self.snapshot()
             raise
 
     def apply_update(self) -> None:
@@ -310,10 +306,7 @@ class Solver:
         self.share_weights(net)
         passes = [*[0] * bool(self.param.validation), *self.param.test_iter][net_index]
         scores = score(net.runner, passes, between, self.workers)
-        if self.param.test_compute_loss:
-            weights = net.blob_loss_weights
-            log.info("Test loss: %g", sum(weights[name] * v.sum() for name, v in scores.items()))
-        _log_outputs("Test", net, scores)
+        self._lines.tested(net, scores)
         for monitor in self._watchers():
             monitor.tested(self, net_index, scores)
         return scores
@@ -376,28 +369,10 @@ class Solver:
             self._tests_began = None
 
     def _display(self, iteration: int) -> None:
-        now, (last_iteration, then) = time.perf_counter(), self._last_display
-        self._last_display = (iteration, now)
-        log.info(
-            "Iteration %d (%g iter/s, %gs/%d iters), loss = %g",
-            iteration,
-            (iteration - last_iteration) / (now - then),
-            now - then,
-            self.param.display,
-            statistics.fmean(self._recent_losses),
-        )
         outputs = self._iterations.outputs()
-        _log_outputs("Train", self.net, outputs)
-        log.info("Iteration %d, lr = %g", iteration, self.rate_at(iteration))
+        self._lines.trained(iteration, self.net, outputs)
         for monitor in self._watchers():
             monitor.displayed(self, outputs)
-
-
-def _log_outputs(kind: str, net: Net, outputs: Scores) -> None:
-    elements = ((name, value) for name, values in outputs.items() for value in values.flat)
-    for index, (name, value) in enumerate(elements):
-        description = describe_output(name, float(value), net.blob_loss_weights[name])
-        log.info("    %s net output #%d: %s", kind, index, description)
 
 
 class SGDSolver(Solver):
