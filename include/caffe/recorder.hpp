@@ -154,7 +154,8 @@ class Recorder {
   // In a solver's iteration, replaces a number with the mean of all the workers'.
   void average_over_workers(float* value);
   // A step that the host takes between the device's. Such steps keep their order, are never
-  // dropped, and are left out of a replay.
+  // dropped, and are left out of a replay. Between two of them, the device's steps may touch the
+  // memory that holds `values` in any order, so they must keep to separate parts of it.
   void on_host(float* values, std::function<void(float*)> action);
 
   // For backends: a step with its own way of launching.
