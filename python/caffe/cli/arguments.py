@@ -36,7 +36,7 @@ _CAFFE_FLAGS: dict[str, dict[str, Any]] = {
     "model": {"metavar": "FILE", "help": "the net prototxt"},
     "weights": {"metavar": "FILES", "help": "caffemodels to load, separated by commas"},
     "snapshot": {"metavar": "FILE", "help": "a solverstate to resume from"},
-    "gpu": {"metavar": "ID", "help": "the GPU to use"},
+    "gpu": {"metavar": "ID", "help": 'the GPU to use; to train, also a list or "all"'},
     "iterations": {
         "type": int,
         "help": "how many batches (default: all the data in a test, or 50)",
