@@ -141,6 +141,12 @@ def _needs(types: list[str]) -> str:
     )
 
 
+def _likely_type(name: str) -> str:
+    """A name that was cut short is often spelled more like another type than like its own."""
+    types = _core.layer_types()
+    return suggestion(name, [x for x in types if x.startswith(name)]) or suggestion(name, types)
+
+
 def _check_names(layers: list[PlacedLayer]) -> None:
     unknown = _unknown_types(layer.param for layer in layers)
     tops: set[str] = set()
@@ -154,7 +160,7 @@ def _check_names(layers: list[PlacedLayer]) -> None:
             hint = (
                 f". {_needs(unknown)}"
                 if unknown[1:]
-                else forks.origins(unknown) or suggestion(param.type, _core.layer_types())
+                else forks.origins(unknown) or _likely_type(param.type)
             )
             raise Error(f'{layer.place}: unknown layer type "{param.type}"{hint}')
         for bottom in param.bottom:
