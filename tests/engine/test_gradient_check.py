@@ -80,3 +80,14 @@ def test_a_net_with_data_keeps_its_place():
         assert not checks or "conv2" in caffe.check_gradients(net)
         labels.append(net.forward(["label"])["label"])
     assert np.array_equal(*labels)
+
+
+def test_lengths_and_the_labels_of_scores_get_values_that_they_can_have():
+    spec = inputs(x=(3, 5, 8), lengths=(3,), pixels=(2, 3, 4, 4), labels=(2, 1, 4, 4))
+    spec.states = L.QuaternionGRU(spec.x, spec.lengths, num_output=2)
+    spec.attended = L.MultiHeadAttention(spec.states, spec.lengths, heads=2)
+    spec.mean = L.SequenceMean(spec.attended, spec.lengths)
+    spec.score = L.IoU(spec.pixels, spec.labels)
+    errors = caffe.check_gradients(spec)
+    assert errors.keys() >= {"states", "attended", "mean"}
+    assert max(errors.values()) < 1e-2

@@ -115,7 +115,7 @@ def test_a_broken_kernel_stops_its_first_use_every_time(pooling):
     for _ in range(2):
         result = emulated(fault + POOL, checked=True)
         assert re.fullmatch(
-            r"the GPU cannot be trusted: .*The kernel is \[ChannelMap<MaxPool>\]\. Use the CPU for "
+            r"the GPU cannot be trusted: .*The kernel is \[ChannelMap<MaxPool<.*>\]\. Use the CPU for "
             r"now, and report this with the output of caffe check --gpu 0 \(Emulated H100 .*NVRTC "
             r".*build .* \| y is 0.0\n",
             result.stdout,

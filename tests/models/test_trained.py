@@ -330,3 +330,14 @@ def test_fit_names_a_mistake(data, settings, cause):
     spec.loss = L.SoftmaxWithLoss(L.InnerProduct(spec.x, num_output=3), spec.y)
     with pytest.raises(caffe.Error, match=cause):
         caffe.fit(spec, *data, **settings)
+
+
+def test_sequences_may_have_more_steps_than_in_training(rng):
+    spec = inputs(x=(8, 6, 4), lengths=(8,), y=(8, 4))
+    spec.state = L.QuaternionLSTM(spec.x, spec.lengths, num_output=1, output="LAST_STEP")
+    spec.loss = L.EuclideanLoss(spec.state, spec.y)
+    x, lengths = rng.normal(size=(16, 6, 4)), rng.integers(1, 7, 16)
+    model = caffe.fit(spec, x, lengths, x[:, 0], epochs=1)
+    longer, expected = np.pad(x, [(0, 0), (0, 5), (0, 0)]), model.predict(x, lengths)
+    assert_close(model.predict(longer, lengths), expected)
+    assert_close(model.predict(longer[0], lengths[:1]), expected[:1])

@@ -26,7 +26,7 @@ _LACKED = {
     "zhaoweicai/cascade-rcnn and jasjeetIM/Mask-RCNN, which disagree on its meaning": ("ROIAlign",),
     "YOLOv2 (gklz1982/caffe-yolov2)": ("BoxData", "DetectionLoss", "EvalDetection", "RegionLoss"),
     "eric612/MobileNet-YOLO": ("YoloDetectionOutput", "Yolov3", "Yolov3DetectionOutput"),
-    "NVCaffe (NVIDIA/caffe)": ("DetectNetTransformation", "L1Loss"),
+    "NVCaffe (NVIDIA/caffe)": ("DetectNetTransformation",),
     "SphereFace (wy1iu/sphereface)": ("MarginInnerProduct",),
     "FlowNet (lmb-freiburg/flownet2)": ("Correlation", "DataAugmentation", "FlowWarp", "Resample"),
 }

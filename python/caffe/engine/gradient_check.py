@@ -13,7 +13,7 @@ from caffe.engine.description import Description
 from caffe.engine.graph import Node
 from caffe.engine.net import TRAIN, Net
 from caffe.engine.net_source import NetSource
-from caffe.engine.prediction import copied, is_loss
+from caffe.engine.prediction import METRICS, copied, is_loss
 from caffe.proto import caffe_pb2
 from caffe.proto.files import Block
 from caffe.support.errors import suggestion
@@ -22,6 +22,7 @@ from caffe.support.logs import only_warnings
 Values = NDArray[np.float32]
 
 _ROUNDING = 8 * float(np.finfo(np.float32).eps)
+_TAKE_LENGTHS = "QuaternionRNN QuaternionLSTM QuaternionGRU MultiHeadAttention SequenceMean".split()
 
 
 def _is_label(node: Node, position: int, values: Values) -> bool:
@@ -139,8 +140,8 @@ def _left_as_it_is(net: Net) -> Iterator[None]:
 
 
 def _fill_empty_inputs(net: Net, random: np.random.Generator) -> None:
-    """Those that may be labels or indices stay zero."""
-    names = net.graph.blob_names
+    """Those that may be labels or indices stay zero, and lengths fit either order of the axes."""
+    names, blobs = net.graph.blob_names, net.graph.blobs
     origins = {t: n.bottom[0] for n in net.graph.nodes if n.is_inserted for t in n.top}
     whole = {
         names[origins.get(bottom, bottom)]
@@ -150,13 +151,21 @@ def _fill_empty_inputs(net: Net, random: np.random.Generator) -> None:
         or (position == 1 and node.type in ("BatchReindex", "Filter", "LSTM", "RNN"))
         or (
             position > 0
-            and (is_loss(node.param) or node.type == "Accuracy")
-            and net.graph.blobs[bottom].count != net.graph.blobs[node.bottom[0]].count
+            and (is_loss(node.param) or node.type in METRICS)
+            and blobs[bottom].count != blobs[node.bottom[0]].count
         )
     }
-    for blob in (net.blobs[name] for name in net.inputs if name not in whole):
-        if not blob.read().any():
-            blob.data[...] = random.normal(size=blob.shape)
+    lengths = {
+        names[origins.get(bottom, bottom)]: min(
+            min(blobs[b].shape[:2]) for b in node.bottom[:2] if len(blobs[b].shape) > 2
+        )
+        for node in net.graph.nodes
+        for bottom in node.bottom[1:]
+        if node.type in _TAKE_LENGTHS and len(blobs[bottom].shape) == 1
+    }
+    for name in (name for name in net.inputs if name not in whole):
+        if not (blob := net.blobs[name]).read().any():
+            blob.data[...] = lengths.get(name) or random.normal(size=blob.shape)
 
 
 @only_warnings()

@@ -178,6 +178,8 @@ class Preprocessing:
             return self._each_sized(self._in_range(self._as_pictures(given)))
         if given.ndim == len(self.shape) + 1 > 2 and given.shape[1] == self.shape[0]:
             return self.cropped(given)  # of another length, which the net may allow
+        if len(self.shape) == 2 <= given.ndim <= 3 and given.shape[-1] == self.shape[1]:
+            return given.reshape(-1, *given.shape[-2:])  # sequences with another number of steps
         raise Error(f"its shape is {given.shape}, but the model takes items of {self.shape}")
 
     def _each_sized(self, pictures: Array) -> Sequence[Array] | Array:

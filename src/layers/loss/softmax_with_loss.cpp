@@ -3,7 +3,7 @@
 namespace caffe {
 
 // The class probabilities that a position should have.
-struct Target {
+struct SoftTarget {
   Index label, other;
   float on_label, on_other, on_all;
 
@@ -19,7 +19,7 @@ struct Softening {
   CAFFE_INLINE bool is_none() const { return smoothing == 0 && !mixtures; }
 
   // A partner whose label is ignored, or is no class, gives up its share.
-  CAFFE_INLINE Target of(Labels labels, Index position) const {
+  CAFFE_INLINE SoftTarget of(Labels labels, Index position) const {
     const Index label = labels[position];
     labels.values = mixtures;
     const Index other = mixtures ? labels[2 * position] : -1;
@@ -44,7 +44,7 @@ struct CrossEntropy {
     const SoftmaxOf softmax(scores, axis, position, team);
     float expected = 0;  // of the scores, less the largest
     if (!softening.is_none()) {
-      const Target target = softening.of(labels, position);
+      const SoftTarget target = softening.of(labels, position);
       for (Index c = team.rank; c < axis.classes; c += team.size) {
         const float score = scores[axis.offset(position, c)] - softmax.largest;
         expected += target[c] > 0 ? target[c] * score : 0;
@@ -72,7 +72,7 @@ struct CrossEntropyGradient {
 
   template <class Team>
   CAFFE_INLINE void operator()(Index position, Team team) const {
-    const Target target = softening.of(labels, position);
+    const SoftTarget target = softening.of(labels, position);
     const float scale = target.label < 0 ? 0 : *loss_weight / divisor.value();
     const SoftmaxOf softmax(scores, axis, position, team);
     for (Index c = team.rank; c < axis.classes; c += team.size) {
