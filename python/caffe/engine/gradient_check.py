@@ -22,7 +22,13 @@ from caffe.support.logs import only_warnings
 Values = NDArray[np.float32]
 
 _ROUNDING = 8 * float(np.finfo(np.float32).eps)
-_TAKE_LENGTHS = "QuaternionRNN QuaternionLSTM QuaternionGRU MultiHeadAttention SequenceMean".split()
+_TAKE_LENGTHS = [
+    "QuaternionRNN",
+    "QuaternionLSTM",
+    "QuaternionGRU",
+    "MultiHeadAttention",
+    "SequenceMean",
+]
 
 
 def _is_label(node: Node, position: int, values: Values) -> bool:
