@@ -10,6 +10,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch.autograd.forward_ad import dual_level, make_dual  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import caffe  # noqa: E402
@@ -82,6 +83,7 @@ def test_every_way_of_changing_weights_is_seen(layer):
         lambda: setattr(layer, "j_weight", layer.r_weight),
         lambda: layer.double().float(),
         lambda: setattr(layer, "stride", (2, 1)),
+        lambda: setattr(layer, "padding", 2),
         lambda: torch.nn.utils.parametrizations.weight_norm(layer, "i_weight"),
     ]
     for change in changes:
@@ -163,7 +165,7 @@ def test_autocast_computes_in_float32():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_compiling_needs_no_graph_break(model):
     twin = copy.deepcopy(model)
-    compiled = torch.compile(twin, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(twin, fullgraph=True, dynamic=True, backend="aot_eager")
     for items in (4, 5):
         x = torch.randn(items, 8, 6, 6)
         for ours, expected in zip(
@@ -184,6 +186,7 @@ def test_meta_tensors_give_shapes():
     (lambda layer, x: layer(x.double()), "float32, but an input is torch.float64"),
     (lambda layer, x: layer.half()(x), "a weight is torch.float16.*autocast"),
     (lambda layer, x: layer.to("meta")(x), "input is on cpu, but a weight is on meta"),
+    (lambda layer, x: torch.no_grad()(dual_level()(lambda: layer(make_dual(x, x))))(), "no forward-mode"),
     (lambda layer, x: torch.vmap(layer)(x), "torch.func"),
     (lambda layer, x: torch.jit.trace(layer, x), "cannot trace"),
 ])  # fmt: skip

@@ -10,6 +10,7 @@ from caffe.nn import checks
 from caffe.nn.calling import call
 from caffe.nn.normalisation import blank_sums, stored_sums, update_statistics
 from caffe.nn.recipe import STATISTIC, Recipe, one_layer
+from caffe.nn.tracing import constant
 from caffe.support.errors import ArgumentError
 
 
@@ -57,8 +58,8 @@ class AxialAttention(nn.Module):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
         x = checks.batched(self, input, 2, self.in_planes)
         norms = [self.bn_qkv, self.bn_similarity, self.bn_output]
-        measures, eps = norms[0].training, norms[0].eps
-        if any(norm.training != measures or norm.eps != eps for norm in norms):
+        measures, eps = norms[0].training, constant(norms[0].eps)
+        if any(norm.training != measures or constant(norm.eps) != eps for norm in norms):
             raise ArgumentError("AxialAttention's three batch norms must have one mode and one eps")
         sums = [
             blank_sums(x, norm.num_features, norm.num_features)

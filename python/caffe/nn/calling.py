@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from caffe._core import Error
 from caffe.nn import tracing
@@ -77,6 +78,6 @@ def call(recipe: Recipe, inputs: Sequence[Tensor], weights: Sequence[Tensor]) ->
     net = compiled(
         Kind(recipe, device, torch.get_num_threads(), shapes, channels_last, wants_gradient)
     )
-    if learns:
+    if learns or forward_ad._current_level >= 0:
         return _Call.apply(net, net.state(seed), *given)  # type: ignore[no-any-return]
     return net.forward(given, net.state(seed))[:-1]

@@ -1,5 +1,7 @@
 """Compiles a recipe for one kind of call, and runs it on tensors' memory."""
 
+import os
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
@@ -25,6 +27,11 @@ Shape = tuple[int, ...]
 _GPU_ALIGNMENT = 16
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
+# Kinds of call share a net, which each reshapes. No fork may leave a child with it half done.
+_compiling = threading.RLock()
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
 _core.borrow_openmp(torch._C.__file__)
 
 
@@ -237,5 +244,5 @@ class Compiled:
 
 @lru_cache(maxsize=512)
 def compiled(kind: Kind) -> Compiled:
-    with _current(kind.device):
+    with _compiling, _current(kind.device):
         return Compiled(kind)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from caffe.nn import checks
 from caffe.nn.calling import call
 from caffe.nn.recipe import STATISTIC, Recipe, one_layer
+from caffe.nn.tracing import constant
 from caffe.support.errors import ArgumentError
 
 
@@ -118,7 +119,8 @@ class QuaternionBatchNorm2d(nn.Module):  # type: ignore[misc]
         else:
             sums = stored_sums(self.running_mean, self.running_var)
         settings = (
-            f"quaternion_batch_norm_param {{ eps: {self.eps} use_global_stats: {not measures} "
+            f"quaternion_batch_norm_param {{ eps: {constant(self.eps)} "
+            f"use_global_stats: {not measures} "
             f"mode: {'WHITEN' if self.whiten else 'SHARED_VARIANCE'} }}"
         )
         shape = [1, self.num_features, 1, 1]

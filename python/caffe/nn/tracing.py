@@ -22,6 +22,13 @@ def refuse_double_backward() -> None:
         raise Error("caffe.nn has no double backward, which create_graph=True asks for")
 
 
+def constant(setting: float) -> float:
+    """For a recipe's text, where torch.compile would make a module's float a symbol."""
+    if torch.compiler.is_compiling():
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(setting)  # type: ignore[no-any-return]
+    return setting
+
+
 def _compiled(device: Any, shapes: Sequence[Sequence[int]], settings: Sequence[Any]) -> Compiled:
     """Turning a symbolic size into a number makes PyTorch compile again for another."""
     plain: list[Any] = [tuple(each) if isinstance(each, list) else each for each in settings]

@@ -1,6 +1,7 @@
 """The arguments of torch.nn's convolutions, as Caffe's."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -44,6 +45,11 @@ class Windowed(nn.Module):  # type: ignore[misc]
             self.padding = checks.sizes("padding", padding, self.axes, 0)  # type: ignore[arg-type]
         if padding_mode not in (modes := _PADDING_MODES[:1] if self.transposed else _PADDING_MODES):
             raise ArgumentError(f"padding_mode must be {' or '.join(modes)}, not {padding_mode!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Programs that adapt a trained model set these to single numbers too."""
+        is_single = name in ("stride", "padding", "dilation") and isinstance(value, int)
+        super().__setattr__(name, (value,) * self.axes if is_single else value)
 
     def _reaches(self) -> list[int]:
         return [d * (k - 1) for k, d in zip(self.kernel_size, self.dilation, strict=True)]
