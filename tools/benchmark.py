@@ -23,6 +23,8 @@ SUITES = (
     "resnets",
     "stock",
     "latency",
+    "runtimes",
+    "predicting",
     "layers",
     "modules",
     "sources",
@@ -30,6 +32,7 @@ SUITES = (
     "memory",
     "compilation",
     "habits",
+    "workers",
 )
 
 
@@ -46,6 +49,11 @@ def main() -> None:
     parser.add_argument(
         "--bvlc", metavar="BIN", help="the folder of BVLC Caffe's programs, for stock and habits"
     )
+    parser.add_argument(
+        "--peers", metavar="PYTHON", help="with OpenCV 4 and OpenVINO, for runtimes"
+    )
+    parser.add_argument("--photos", metavar="DIR", help="for predicting")
+    parser.add_argument("--files", type=int, nargs="+", default=[10, 5000], help="for predicting")
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     parser.add_argument("--stages", action="store_true", help="also time each stage of the plan")
     options = parser.parse_args()

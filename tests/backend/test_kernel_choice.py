@@ -81,7 +81,7 @@ def test_both_axes_of_attention_share_their_kernels():
 @pytest.mark.parametrize(("kind", "shape", "kernel", "expected"), [
     ("QuaternionConvolution", (8, 128, 20, 20), 3, ["CorrelationJob, quaternion, Winograd", "WeightGradientJob, quaternion, Winograd"]),
     ("Convolution", (1, 64, 100, 100), 3, ["CorrelationJob, real, Winograd, in bands"]),
-    ("Convolution", (8, 64, 20, 20), 1, ["CorrelationJob, real, direct", "WeightGradientJob, real, direct"]),
+    ("Convolution", (8, 64, 20, 20), 1, ["DirectJob", "WeightGradientJob, real, direct"]),
 ])  # fmt: skip
 def test_the_cpu_gets_its_kernels(kind, shape, kernel, expected):
     names = kernels_for(_core.cpu_backend(2), kind, shape, num_output=64, kernel_size=kernel)
@@ -91,7 +91,7 @@ def test_the_cpu_gets_its_kernels(kind, shape, kernel, expected):
 @pytest.mark.parametrize("card", [None, "H100"])
 @pytest.mark.parametrize(("model", "phase", "expected"), [
     ("mnist/FQReLU-QIP-1", caffe.TEST, "skip_zero_components commute_average_pooling fuse_rectifiers choose_layouts"),
-    ("imagenet/resnet-26", caffe.TEST, "separate_versions fuse_scales fold_normalisation fuse_sums fuse_rectifiers choose_layouts"),
+    ("imagenet/resnet-26", caffe.TEST, "separate_versions fuse_scales fold_for_inference fuse_sums fuse_rectifiers choose_layouts"),
     ("imagenet/resnet-26", caffe.TRAIN, "fuse_scales fuse_sums fuse_gradient_sums fuse_rectifiers"),
 ])  # fmt: skip
 def test_a_model_gets_its_passes(card, model, phase, expected):
