@@ -144,7 +144,7 @@ struct MoveQuaternions {
     const Index count = ours.channels / 4, end = min((number + 1) * run, pixels);
     for (Index pixel = number * run; pixel < end; ++pixel) {
       const Index offset = pixel * theirs.pixel_stride;
-      Ours* const first = ours.data + pixel * ours.channels;
+      Ours* const first = ours.data + pixel * ours.pixel_stride;
       if (count >= L) {  // the last pack overlaps the one before
         move<L>(offset + min(q, count - L), first + 4 * min(q, count - L));
         continue;
@@ -203,7 +203,8 @@ void record(Recorder& recorder, Index items, Index pixels, Blocks<Theirs> theirs
   const Tensor<float> order{.channel_stride = theirs.number_stride};
   const bool is_one_quaternion =
       theirs.components == 4 && theirs.pixel_stride == 4 && channels == 4;
-  if (on_cpu && both_channels_last && (theirs.components == 1 || is_one_quaternion)) {
+  if (on_cpu && both_channels_last && ours.pixel_stride == channels &&
+      (theirs.components == 1 || is_one_quaternion)) {
     if constexpr (std::is_const_v<Theirs>) {
       recorder.copy(items * pixels * channels, theirs.r, ours.data);
     } else {

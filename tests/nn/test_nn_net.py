@@ -84,6 +84,18 @@ def test_names_phases_and_files():
         module(x, label + 1)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_inputs_that_the_plan_joins_in_place(layout):
+    spec = inputs(a=(1, 8, 3, 3), b=(1, 12, 3, 3))
+    spec.y = L.Convolution(L.Concat(spec.a, spec.b), num_output=4, kernel_size=3, weight_filler=GAUSSIAN)  # fmt: skip
+    module = nn.Net(spec).eval().requires_grad_(False)
+    given = [
+        torch.randn(2, channels, 5, 6).contiguous(memory_format=layout) for channels in (8, 12)
+    ]
+    expected = torch.conv2d(torch.cat(given, 1), module.params["y"][0])
+    assert_close(module(*given).numpy(), expected.numpy())
+
+
 def test_data_layers_become_inputs():
     spec = caffe.NetSpec()
     spec.data, spec.label = L.Data(source="dataset:mnist-sample/train", batch_size=4, ntop=2)
