@@ -104,7 +104,7 @@ class _Recurrent(nn.Module):  # type: ignore[misc]
     def _initial(self, hx: Any, items: tuple[int, ...]) -> list[Tensor]:
         given = [] if hx is None else [hx] if isinstance(hx, Tensor) else list(hx)
         shape = self.num_layers * self._directions, *items, self.hidden_size
-        if given and (len(given) != self.states or any([each.shape != shape for each in given])):
+        if given and (len(given) != self.states or any(each.shape != shape for each in given)):
             raise ArgumentError(
                 f"{self.kind} takes {'(h, c), each' if self.states > 1 else 'h'} of shape {shape}, "
                 f"not {[tuple(each.shape) for each in given]}"
