@@ -101,7 +101,7 @@ def recurrent_layers() -> Iterator[tuple[str, Case]]:
         x = torch.randn(steps, items, inputs, requires_grad=True)
         for kind in (caffe.nn.QuaternionLSTM, caffe.nn.QuaternionGRU):
             module = kind(inputs, width)
-            peers = {"torch.nn's, on expanded weights": expanded}
+            peers: dict[str, Any] = {"torch.nn's, on expanded weights": expanded}
             if kind is caffe.nn.QuaternionLSTM:
                 peers["expanding in each step"] = step_by_step
             for how, compute in peers.items():
