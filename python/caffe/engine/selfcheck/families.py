@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from caffe import _core
+from caffe.engine.selfcheck.borrowing import run_borrowing
 from caffe.engine.selfcheck.cases import Case, Labels, Run, run_augmentation, run_cases, run_solvers
 from caffe.net_spec import Top
 from caffe.net_spec import layers as L
@@ -321,6 +322,7 @@ FAMILIES: Sequence[Family] = (
         ),
     ),
     Family("batches and solvers", r"layers/data/(?!augm)|net/(solver|exchange)", run_solvers),
+    Family("channels in blocks", r"ops/blocks|MovePixels|MoveSquares", run_borrowing),
     Family("augmentation", r"layers/data/augm", run_augmentation),
     Family(
         "64-bit indices",
