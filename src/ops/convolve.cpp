@@ -113,6 +113,9 @@ struct FoldBiasGradient {
 
 #ifndef CAFFE_DEVICE_CODE
 
+#include <optional>
+
+#include "backend/cpu/quaternion_matrices.hpp"
 #include "caffe/channelwise.hpp"
 #include "caffe/ops/convolve.hpp"
 #include "ops/depthwise.hpp"
@@ -120,7 +123,67 @@ struct FoldBiasGradient {
 namespace caffe {
 namespace {
 
+// FoldWeightGradient for a CPU's quaternion sums. A call takes a cache line of each of their rows.
+struct FoldQuaternions {
+  static constexpr Index kOutputs = 4;
+  Filter filter;
+  PartialSums layout;
+  Index outputs, taps;  // quaternions in a group
+  const float* partials;
+  Accumulator gradient;
+
+  CAFFE_INLINE void operator()(Index, Index group, Index block) const {
+    const Index first = block * kOutputs, count = min(kOutputs, outputs - first);
+    const Quad signs = Quad::repeat(1, filter.sign(1), filter.sign(2), filter.sign(3));
+    const Index part_stride = layout.offset(1, 0, 0, 0);
+    for (Index quad = 0; quad < layout.inputs; ++quad) {
+      for (Index tap = 0; tap < taps; ++tap) {
+        const float* sums =
+            partials + layout.offset(0, group, tap * layout.inputs + quad, 4 * first);
+        Index at = filter.offset(group * outputs + first, 4 * quad, tap);
+        for (Index i = 0; i < count; ++i, sums += 4, at += filter.output_stride) {
+          Quad total = Quad::load(sums);
+          for (Index part = 1; part < layout.parts; ++part)
+            total = total + Quad::load(sums + part * part_stride);
+          total = total * signs;
+          if (filter.channel_stride == 1 && gradient.overwrite) {
+            total.store(gradient.data + at);
+            continue;
+          }
+          CAFFE_UNROLL
+          for (int c = 0; c < 4; ++c) gradient.add(at + c * filter.channel_stride, total.lanes[c]);
+        }
+      }
+    }
+  }
+};
+
+// A pointwise product of whole quaternions between dense, channels-last tensors, if the CPU's
+// kernels for matrices suit it.
+std::optional<cpu::QuaternionRows> as_matrices(const Recorder& recorder, const Convolution& shape,
+                                               Input source, Input target) {
+  const Index pixels = shape.window.targets();
+  const cpu::QuaternionRows rows{shape.items * pixels, shape.groups, shape.inputs / 4,
+                                 shape.outputs / 4};
+  bool suits = shape.has_whole_quaternions() && !shape.filter.conjugated &&
+               shape.window.taps() == 1 && shape.filter.channel_stride == 1 &&
+               shape.filter.output_stride == shape.inputs &&
+               cpu::suits_planes(*recorder.backend(), rows);
+  for (const Axis& axis : shape.window.axes.items) suits &= axis.stride == 1 && axis.pad == 0;
+  for (const Input& side : {source, target})
+    suits &= side.channel_stride == 1 && side.item_stride == pixels * side.channels;
+  return suits ? std::optional(rows) : std::nullopt;
+}
+
 void correlate(Recorder& recorder, const Correlation& product) {
+  const Epilogue& to = product.target;
+  const auto rows = as_matrices(recorder, product.shape, product.source, to.tensor.readonly());
+  if (rows && to.rectifier.kind == Rectifier::kNone && !to.addend.data && !product.affine.scale &&
+      !product.affine.slopes) {
+    return cpu::record_plane_product(recorder, *rows, product.shape.window.transposed,
+                                     product.source.data, product.weights, product.affine.bias,
+                                     to.tensor.data);
+  }
   is_depthwise(product.shape) ? correlate_depthwise(recorder, product)
                               : recorder.backend()->correlate(recorder, product);
 }
@@ -135,6 +198,14 @@ void record_bias_gradient(Recorder& recorder, Index items, Index pixels, Input g
 void record_weight_gradient(Recorder& recorder, const WeightGradient& product, float* weights,
                             float* bias) {
   const Convolution& shape = product.shape;
+  if (const auto rows = as_matrices(recorder, shape, product.input, product.output_gradient)) {
+    cpu::record_plane_weight_gradient(recorder, *rows, product.input.data,
+                                      product.output_gradient.data, recorder.accumulator(weights));
+    if (bias)
+      record_bias_gradient(recorder, shape.items, shape.window.targets(), product.output_gradient,
+                           bias);
+    return;
+  }
   const auto [layout, partials, has_bias] = recorder.backend()->weight_gradient(recorder, product);
   const Index outputs = shape.groups * shape.outputs / (shape.filter.quaternion ? 4 : 1);
   const Accumulator gradient = recorder.accumulator(weights);
@@ -150,6 +221,11 @@ void record_weight_gradient(Recorder& recorder, const WeightGradient& product, f
                           FoldRows{layout, shape.outputs, recorder.constant(rows), partials, blob,
                                    gradient.overwrite},
                           4 * layout.parts);
+  } else if (layout.algebra == Algebra::kQuaternion && !recorder.backend()->is_gpu()) {
+    const Index each = shape.outputs / 4, taps = shape.window.taps();
+    recorder.map(Extent{1, shape.groups, ceil_div(each, FoldQuaternions::kOutputs)},
+                 FoldQuaternions{shape.filter, layout, each, taps, partials, gradient}, 1,
+                 16 * layout.inputs * taps * layout.parts);
   } else {
     recorder.map(Extent{outputs, ceil_div(shape.filter.channels, 4), shape.window.taps()},
                  FoldWeightGradient{shape, layout, partials, gradient}, ceil_div(layout.parts, 4),

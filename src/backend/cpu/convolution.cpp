@@ -10,6 +10,16 @@
 namespace caffe::cpu {
 namespace {
 
+struct Sizes {
+  Index chunk_floats, largest_chunk_floats, least_chunk_terms, unblocked_panel_floats;
+};
+
+// Wide panels leave less of the caches to the rest.
+Sizes sizes_for(Algebra algebra) {
+  return has_wide_panels(algebra) ? Sizes{kChunkFloats / 2, kChunkFloats, 32, 6 << 10}
+                                  : Sizes{kChunkFloats, kLargestChunkFloats, 128, kChunkFloats / 2};
+}
+
 Algebra algebra_for(const Convolution& shape) {
   return shape.has_whole_quaternions() ? Algebra::kQuaternion : Algebra::kReal;
 }
@@ -92,9 +102,10 @@ void record_correlation(Recorder& recorder, const Correlation& given, int thread
           ? tabulate(window, channels, product.source.channel_stride, product.source.pixel_stride)
           : tabulate(window, channels, element_floats(algebra), pixel_floats);
 
+  const Sizes sizes = sizes_for(algebra);
   // Each chunk reads all the weights, so large weights call for large chunks.
   const Index item_floats = winograd.points() * window.sources() * pixel_floats;
-  const Index budget = std::clamp(panels.size(), kChunkFloats, kLargestChunkFloats);
+  const Index budget = std::clamp(panels.size(), sizes.chunk_floats, sizes.largest_chunk_floats);
   const Index wanted = round_up(ceil_div(shape.items * item_floats, budget), threads);
   Index chunk_items = ceil_div(shape.items, wanted);
   // Pixels near a border fill their tiles only across items.
@@ -117,7 +128,8 @@ void record_correlation(Recorder& recorder, const Correlation& given, int thread
   const Index shares = ceil_div(threads, chunks);
 
   // A panel that stays near the first-level cache needs no blocks, and its sums stay there too.
-  const Index block_rows = panels.start(1) > kChunkFloats / 2 ? kMostBlockRows : kTileRows;
+  const Index block_rows =
+      panels.start(1) > sizes.unblocked_panel_floats ? kMostBlockRows : kTileRows;
 
   Correlation without_weights = product;
   without_weights.weights = nullptr;
@@ -157,10 +169,10 @@ Backend::Partials record_weight_gradient(Recorder& recorder, const WeightGradien
   const Index shares = ceil_div(tasks, parts);
   const PartialSums layout = PartialSums::of(shape, algebra, parts);
   const Index output_floats = floats_in(algebra, shape.outputs);
-  const Index chunk_items =
-      min(max(kChunkFloats / winograd.points() / (item_floats + pixels * output_floats),
-              ceil_div(kLeastTermsInPart, pixels)),
-          ceil_div(shape.items, parts));
+  const Index chunk_items = min(max(sizes_for(algebra).chunk_floats / winograd.points() /
+                                        (item_floats + pixels * output_floats),
+                                    ceil_div(sizes_for(algebra).least_chunk_terms, pixels)),
+                                ceil_div(shape.items, parts));
 
   std::vector<Index> row_offsets;
   for (Index tap = 0; tap < padded.taps(); ++tap) {

@@ -24,10 +24,12 @@ Index floats_in(Algebra algebra, Index channels) {
   return elements(algebra, channels) * element_floats(algebra);
 }
 
+bool has_wide_panels(Algebra algebra) { return kernels().lanes == element_floats(algebra); }
+
 Panels panels_for(Algebra algebra, Index rows, Index channels) {
   const Index lanes = kernels().lanes, vectors = ceil_div(floats_in(algebra, channels), lanes);
-  return {rows, vectors * lanes,
-          ceil_div(vectors, ceil_div(vectors, kernels().most_vectors)) * lanes};
+  const Index most = kernels().most_vectors << has_wide_panels(algebra);
+  return {rows, vectors * lanes, ceil_div(vectors, ceil_div(vectors, most)) * lanes};
 }
 
 const float* pack_weights(Recorder& recorder, const Correlation& product, PackWeightsJob job) {

@@ -13,6 +13,9 @@ const Kernels& kernels();
 
 Index floats_in(Algebra algebra, Index channels);
 
+// As kHasWidePanels in tile.hpp.
+bool has_wide_panels(Algebra algebra);
+
 // Panels of nearly equal width, none wider than the registers allow.
 Panels panels_for(Algebra algebra, Index rows, Index channels);
 

@@ -22,6 +22,12 @@ constexpr int kLanes = 4, kMostVectors = 2;
 using Vector = Pack<kLanes>;
 constexpr int kShortTileRows = 2;  // for the last rows, or the only ones
 
+// A quaternion's term is a whole AVX2 vector of each row. With 6 rows by 2 vectors, the
+// second-level cache cannot deliver them, so the panels are twice as wide and take 3 rows at a
+// time.
+template <int Element>
+constexpr bool kHasWidePanels = kLanes == Element;
+
 // An element repeated along a row of columns: the part that meets the row's vector-th vector.
 template <int Element>
 CAFFE_INLINE Vector repeated(const float* element, [[maybe_unused]] int vector) {
@@ -37,6 +43,24 @@ CAFFE_INLINE Vector repeated(const float* element, [[maybe_unused]] int vector) 
 template <int Element, int Rows, int Vectors>
 CAFFE_INLINE void accumulate(Vector (&sums)[Rows][Vectors], const float* const (&rows)[Rows],
                              Index offset, const float* weights) {
+#ifdef __AVX2__
+  if constexpr (kHasWidePanels<Element> && Rows <= 3) {
+    Vector sources[Rows];
+    CAFFE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      sources[r] = Vector::load(rows[r] + offset);
+      asm("" : "+x"(sources[r].lanes));  // or GCC loads it again for each use
+    }
+    CAFFE_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      Vector column = Vector::load(weights + v * kLanes);
+      asm("" : "+x"(column.lanes));
+      CAFFE_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][v] = sums[r][v] + sources[r] * column;
+    }
+    return;
+  }
+#endif
   Vector columns[Vectors];
   CAFFE_UNROLL
   for (int v = 0; v < Vectors; ++v) columns[v] = Vector::load(weights + v * kLanes);
@@ -84,12 +108,19 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
   }
 }
 
-template <int Element, int Rows, int Vectors = kMostVectors>
+template <int Element, int Rows, int Vectors = kMostVectors << kHasWidePanels<Element>>
 CAFFE_INLINE void multiply(const Tile& tile, Index width) {
   if constexpr (Vectors > 1) {
     if (width < Vectors * kLanes) return multiply<Element, Rows, Vectors - 1>(tile, width);
   }
-  multiply<Element, Rows, Vectors>(tile);
+  if constexpr (Rows * Vectors > kTileRows * kMostVectors) {
+    Tile half = tile;
+    multiply<Element, Rows / 2, Vectors>(half);
+    half.rows += Rows / 2, half.sums += Rows / 2 * Vectors * kLanes;
+    multiply<Element, Rows / 2, Vectors>(half);
+  } else {
+    multiply<Element, Rows, Vectors>(tile);
+  }
 }
 
 // In memory, each quaternion's plain quad is followed by its quad of sums.
