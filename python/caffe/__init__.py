@@ -6,6 +6,9 @@
 Beneath those lies pycaffe: Net, get_solver, NetSpec with layers, and Layer for one of your own.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from caffe import io, proto
 from caffe._core import Blob, DivergedError, Error
 from caffe.classifier import Classifier
@@ -48,6 +51,14 @@ from caffe.training.solver import (
 )
 
 __version__ = VERSION
+
+if not TYPE_CHECKING:  # or any misspelt name would pass
+
+    def __getattr__(name: str) -> object:
+        if name == "nn":  # which imports PyTorch
+            return import_module("caffe.nn")
+        raise AttributeError(f"module 'caffe' has no attribute {name!r}")
+
 
 __all__ = [
     "NCCL",

@@ -81,11 +81,26 @@ def test_both_axes_of_attention_share_their_kernels():
 @pytest.mark.parametrize(("kind", "shape", "kernel", "expected"), [
     ("QuaternionConvolution", (8, 128, 20, 20), 3, ["CorrelationJob, quaternion, Winograd", "WeightGradientJob, quaternion, Winograd"]),
     ("Convolution", (1, 64, 100, 100), 3, ["CorrelationJob, real, Winograd, in bands"]),
-    ("Convolution", (8, 64, 20, 20), 1, ["DirectJob", "WeightGradientJob, real, direct"]),
+    ("Convolution", (8, 64, 20, 20), 1, ["CorrelationJob, real, direct", "WeightGradientJob, real, direct"]),
 ])  # fmt: skip
 def test_the_cpu_gets_its_kernels(kind, shape, kernel, expected):
     names = kernels_for(_core.cpu_backend(2), kind, shape, num_output=64, kernel_size=kernel)
     assert [name for name in expected if name not in names] == []
+
+
+@pytest.mark.parametrize(("settings", "expected"), [
+    ({"kernel_size": 1}, "DirectJob"),
+    ({"kernel_size": 3, "pad": 1}, "SquaresJob, 4 x 4"),
+    ({"kernel_size": 3, "pad": 1, "group": 64}, "DepthwiseJob"),
+])  # fmt: skip
+def test_real_inference_between_hidden_blobs_gets_its_kernels(settings, expected):
+    spec = inputs(x=(1, 3, 56, 56))
+    hidden = L.Convolution(spec.x, num_output=64, kernel_size=1)
+    spec.y = L.Pooling(L.Convolution(hidden, num_output=64, **settings), global_pooling=True)
+    with using(_core.cpu_backend(2)):
+        net = caffe.Net(spec, caffe.TEST)
+    net.runner.forward()
+    assert expected in "\n".join(kernel.name for kernel in net.runner.core.explain().kernels)
 
 
 @pytest.mark.parametrize("card", [None, "H100"])

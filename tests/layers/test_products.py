@@ -213,7 +213,10 @@ def test_phm_convolution(n, tolerance, plan):
     assert_close(db, expected[3], tolerance)
 
 
-@pytest.mark.parametrize("instructions", ["avx2", "baseline"])
+IN_USE = caffe._core.cpu_backend().name.lower()
+
+
+@pytest.mark.parametrize("instructions", [x for x in ("avx2", "baseline") if x not in IN_USE])
 def test_every_instruction_set(instructions):
     files = [ROOT / "tests/layers", ROOT / "tests/runtime/test_plan.py"]
     chosen = ["-k", "cpu and not instruction and not off", "-p", "no:cacheprovider"]

@@ -200,7 +200,7 @@ import os, sys
 import caffe
 assert "torch" not in sys.modules
 import torch, torch.distributed as dist
-from caffe import nn
+nn = caffe.nn
 
 torch.manual_seed(0)
 torch.set_num_threads(2)

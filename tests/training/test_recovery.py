@@ -162,6 +162,21 @@ def test_a_stored_run_of_format_1_goes_on_as_it_did(device):
     assert_close(losses, [2.442103, 2.497489, 2.610502])
 
 
+def test_a_stored_run_with_averaged_weights_predicts_and_goes_on_as_it_did(device):
+    """It has AdamW's moments, a validation split, mixup, and weights that are a whole model."""
+    folder = shutil.copytree(ROOT / "tests/stored/whole_model_format_1", "run")
+    picture, model = np.load("run/data.npz")["x"][:1], caffe.load("run/model_iter_3.caffemodel")
+    assert list(model.classes) == ["blue", "green", "red"]
+    assert_close(model.predict(picture), [[0.00547006, 0.0217803, 0.97274965]])
+    solver = caffe.get_solver(f"{folder}/solver.prototxt")
+    assert solver.resume().name == "model_iter_3.solverstate"
+    solver.step(3)
+    solver.snapshot()
+    assert_close(solver.net.blobs["loss"].data, 0.0823599)
+    later = caffe.load("run/model_iter_6.caffemodel")
+    assert_close(later.predict(picture), [[7.041723e-04, 3.4222058e-03, 0.99587363]])
+
+
 def test_layers_of_one_name_draw_their_own_numbers():
     text = 'layer { type: "DummyData" top: "%s" dummy_data_param { shape { dim: 9 } data_filler { type: "gaussian" } } }'
     outputs = caffe.Net(write("net.prototxt", text % "a" + text % "b"), caffe.TRAIN).forward()

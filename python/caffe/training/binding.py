@@ -46,9 +46,8 @@ def gather(net: Message, given: Sequence[Any], classes: Sequence[str]) -> arrays
     inputs = inputs_of(net)
     stated = [shape[1:] for shape in inputs.values() if shape]
     records = stated if len(stated) == len(inputs) else ()
-    read_pictures = any(
-        sources.own_settings(x).source for x in net.layer if x.type in sources.TYPES
-    )
+    read = (sources.own_settings(x).source for x in net.layer if x.type in sources.TYPES)
+    read_pictures = any(source and not arrays.is_source(source) for source in read)
     return arrays.gather(by_name(list(inputs), given), classes, records, read_pictures)
 
 
