@@ -199,26 +199,33 @@ bool Runtime::needs_any_size(int first, int last) {
   return differs;
 }
 
-void Runtime::forward_section(int first, int last) {
+Runtime::Job Runtime::forward_job(int first, int last) {
   Job job = job_for(first, last, Purpose::kPasses);
   job.options.learns = learns_;
   job.options.any_size = needs_any_size(first, last);
-  store_inputs(job, Plan::kForward);
-  Index launched = 0;
-  execute(job, Plan::kForward, nullptr, 1, launched);
-  if (job.plan->activations().bytes > 0)
-    tapes_[first].entry = last_forward_[first], tapes_[first].plan = job.plan;
+  return job;
 }
 
 // The plan is cut where backward passes keep starting or ending, so that they find their own tapes.
 void Runtime::forward(int first, int last) {
   variables_.begin_run();
+  std::vector<Job> pieces;
   for (auto cut = cuts_.upper_bound(first); cut != cuts_.end() && cut->first <= last;) {
-    if (cut->second.is_strong()) forward_section(std::exchange(first, cut->first), cut->first - 1);
+    if (cut->second.is_strong())
+      pieces.push_back(forward_job(std::exchange(first, cut->first), cut->first - 1));
     cut->second.pass();
     cut = cut->second.is_forgotten() ? cuts_.erase(cut) : std::next(cut);
   }
-  forward_section(first, last);
+  pieces.push_back(forward_job(first, last));
+  // So that none runs unless all have their memory.
+  for (Job& later : std::span(pieces).subspan(1)) bind(later, Plan::kForward);
+  for (Job& job : pieces) {
+    store_inputs(job, Plan::kForward);
+    Index launched = 0;
+    execute(job, Plan::kForward, nullptr, 1, launched);
+    if (const int start = job.section->first; job.plan->activations().bytes > 0)
+      tapes_[start].entry = last_forward_[start], tapes_[start].plan = job.plan;
+  }
   finish();
 }
 

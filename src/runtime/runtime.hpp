@@ -51,7 +51,7 @@ class Runtime {
   Job job_for(int first, int last, Purpose purpose);
   Job job_for(const Routine& routine);
   bool needs_any_size(int first, int last);
-  void forward_section(int first, int last);
+  Job forward_job(int first, int last);
   void backward_section(int first, int last, const EntryPtr& forward);
   void store_inputs(const Job& job, const Routine& routine);
   Frame& bind(Job& job, const Routine& routine);

@@ -9,6 +9,7 @@ import caffe
 import reference
 from caffe import _core
 from caffe import layers as L
+from caffe.engine import positions
 from caffe.engine.device import using
 from cards import CARDS
 from support import GAUSSIAN, assert_close, inputs, net_from, solver_from
@@ -253,3 +254,27 @@ def test_a_second_size_gives_what_it_would_as_the_first(device, rng):
         results.append((net.blobs["scores"].data, net.backward(start="scores")["x"]))
     for ours, plain in zip(*results, strict=True):
         assert_close(ours, plain)
+
+
+def test_a_pass_that_a_habit_has_cut_runs_whole_or_not_at_all():
+    spec = inputs(x=(2, 8, 6, 4))
+    spec.dropped = L.Dropout(spec.x)
+    spec.conv = L.QuaternionConvolution(spec.dropped, num_output=64, kernel_size=3)
+    spec.y = L.QFC(L.TanH(spec.conv), num_output=2)
+    refusals = 0
+    for room in range(0, 40000, 2000):
+        net = net_from(spec, caffe.TRAIN, force_backward=True)
+        for _ in range(2):
+            net.forward()
+            net.backward(start="dropped")
+        before = positions.cursors(net.runner)
+        _core.limit_host_memory(room)
+        try:
+            net.runner.forward()
+        except caffe.Error:
+            refusals += 1
+            _core.limit_host_memory(-1)
+            assert positions.cursors(net.runner) == before
+        finally:
+            _core.limit_host_memory(-1)
+    assert refusals
