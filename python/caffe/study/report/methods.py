@@ -1,6 +1,7 @@
 """How a study was done, in sentences that a paper can take over."""
 
 from collections.abc import Iterable
+from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -85,7 +86,7 @@ def _of_study(results: Results, folder: Path) -> dict[str, str]:
         ),
         "Training": (
             f"The runs were trained by qcaffe ({_any_of(versions)}) on {_any_of(runs['device'])}, "
-            f"and took {runs['seconds'].sum() / 60:,.1f} minutes in all."
+            f"and took {timedelta(seconds=round(runs['seconds'].sum()))} (h:mm:ss) in all."
         ),
     }
 
