@@ -20,7 +20,7 @@ struct Meaning {
 // The data or the diff of a blob, which several blobs may share.
 class Storage {
  public:
-  // A buffer that is too small is replaced, and its values go.
+  // A buffer that is too small is replaced by one that starts with its values.
   const BufferPtr& at_least(Index bytes);
   void release() { buffer_ = std::make_shared<Buffer>(0); }
   void replace(BufferPtr buffer) { buffer_ = std::move(buffer); }

@@ -2,11 +2,17 @@
 
 #include "caffe/error.hpp"
 
+#include <cstring>
+
 namespace caffe {
 
 const BufferPtr& Storage::at_least(Index bytes) {
-  if (buffer_->bytes() < bytes) buffer_ = std::make_shared<Buffer>(bytes);
-  return buffer_;
+  if (buffer_->bytes() >= bytes) return buffer_;
+  BufferPtr larger = std::make_shared<Buffer>(bytes);
+  // A blob that shares these values may still have an earlier, larger shape.
+  if (buffer_->is_allocated())
+    std::memcpy(larger->write(), buffer_->read(), size_t(buffer_->bytes()));
+  return buffer_ = std::move(larger);
 }
 
 void Blob::reshape(Shape shape, Meaning meaning) {
@@ -19,7 +25,8 @@ void Blob::reshape(Shape shape, Meaning meaning) {
     const BufferPtr& buffer = storage->at_least(0);
     // Otherwise a size that could never be allocated would stay.
     if (shrinks && !buffer->is_allocated()) storage->release();
-    if (buffer->is_allocated()) storage->at_least(4 * count());
+    if (buffer->is_allocated() && buffer->bytes() < 4 * count())
+      storage->replace(std::make_shared<Buffer>(4 * count()));
   }
 }
 

@@ -278,3 +278,16 @@ def test_a_pass_that_a_habit_has_cut_runs_whole_or_not_at_all():
         finally:
             _core.limit_host_memory(-1)
     assert refusals
+
+
+def test_a_look_at_a_top_with_an_earlier_larger_shape_keeps_the_data_that_it_shares():
+    spec = inputs(x=(4, 3, 2))
+    spec.doubled = L.Power(spec.x, scale=2)
+    spec.flat = L.Flatten(spec.doubled)
+    spec.y = L.TanH(spec.flat)
+    net = net_from(spec, caffe.TEST)
+    net.forward()
+    net.blobs["x"].reshape(1, 3, 2)
+    net.forward(x=np.ones((1, 3, 2)), end="doubled")
+    assert (net.blobs["flat"].data[0] == 2).all()
+    assert (net.blobs["doubled"].data == 2).all()

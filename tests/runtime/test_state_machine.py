@@ -170,7 +170,18 @@ class Twins(RuleBasedStateMachine):
         return ours, theirs
 
     def compare(self, name, side, room=None):
-        self.assert_same(*self.both(lambda net: getattr(net.blobs[name], side), room), (name, side))
+        pair = self.both(lambda net: getattr(net.blobs[name], side), room)
+        assert pair[0].shape == pair[1].shape, name
+        defined = self.defined_count(name) if side == "data" else None
+        self.assert_same(*(values.ravel()[:defined] for values in pair), (name, side))
+
+    def defined_count(self, name):
+        """A top that shares the data of a bottom that has since shrunk ends in leftovers."""
+        net, graph = self.nets[1], self.nets[1].graph
+        node = next(node for node in graph.nodes if graph.blob_names.index(name) in node.top)
+        if node.type not in ("Split", "Flatten", "Reshape"):
+            return net.blobs[name].count
+        return min(net.blobs[name].count, self.defined_count(graph.blob_names[node.bottom[0]]))
 
     def run(self, action, room):
         """Python layers cannot take a pass back, so memory runs out only where there are none."""
