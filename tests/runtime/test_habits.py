@@ -291,3 +291,17 @@ def test_a_look_at_a_top_with_an_earlier_larger_shape_keeps_the_data_that_it_sha
     net.forward(x=np.ones((1, 3, 2)), end="doubled")
     assert (net.blobs["flat"].data[0] == 2).all()
     assert (net.blobs["doubled"].data == 2).all()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_backward_refuses_a_python_layer_that_was_reshaped_since_it_ran(in_place):
+    spec = inputs(x=(2, 3))
+    spec.y = L.Python(L.TanH(spec.x), module="python_layers", layer="Squash", in_place=in_place)
+    net = net_from(spec, caffe.TRAIN, force_backward=True)
+    net.forward()
+    net.blobs["x"].reshape(4, 3)
+    net.reshape()
+    with pytest.raises(caffe.Error, match=r"has become \(4, 3\) since this layer ran forward"):
+        net.backward()
+    net.forward()
+    assert net.backward(y=np.ones((4, 3)))["x"] == pytest.approx(np.ones((4, 3)))

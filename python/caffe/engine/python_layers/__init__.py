@@ -80,6 +80,7 @@ class PythonStep:
         self._copies_bottom = [node.needs_backward and blob in node.top for blob in node.bottom]
         self._copies_top = [node.needs_backward and blob in rewritten for blob in node.top]
         self._seen_bottom, self._seen_top = self.bottom, self.top
+        self._forward_shapes: list[tuple[int, ...]] = []
 
     def forward(self) -> None:
         with at_place(self.place):
@@ -92,16 +93,28 @@ class PythonStep:
                 raise
             self._require_shapes()
             self._seen_top = list(map(_as_it_is_now, self.top, self._copies_top))
+            self._forward_shapes = [blob.shape for blob in self.bottom + self.top]
 
     def _require_shapes(self) -> None:
         for blob, name in zip(self.top, self.layer.layer_param.top, strict=True):
             if not blob.is_shaped:
                 raise Error(f'its top "{name}" has no shape. Give it one in reshape')
 
+    def _require_forward_shapes(self) -> None:
+        names = [*self.layer.layer_param.bottom, *self.layer.layer_param.top]
+        blobs = self.bottom + self.top
+        for name, blob, shape in zip(names, blobs, self._forward_shapes, strict=False):
+            if blob.shape != shape:
+                raise Error(
+                    f'{self.place}: blob "{name}" has become {blob.shape} since this layer ran '
+                    "forward. Run it forward again, or leave it out with start="
+                )
+
     def backward(self) -> None:
         node = self._node
         if not node.needs_backward:
             return
+        self._require_forward_shapes()
         copies = [
             (seen, blob)
             for seen, blob in zip(
