@@ -304,4 +304,4 @@ def test_backward_refuses_a_python_layer_that_was_reshaped_since_it_ran(in_place
     with pytest.raises(caffe.Error, match=r"has become \(4, 3\) since this layer ran forward"):
         net.backward()
     net.forward()
-    assert net.backward(y=np.ones((4, 3)))["x"] == pytest.approx(np.ones((4, 3)))
+    assert net.backward(**{net.outputs[0]: np.ones((4, 3))})["x"] == pytest.approx(1)
