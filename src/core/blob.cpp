@@ -1,8 +1,8 @@
 #include "caffe/blob.hpp"
 
-#include "caffe/error.hpp"
-
 #include <cstring>
+
+#include "caffe/error.hpp"
 
 namespace caffe {
 
