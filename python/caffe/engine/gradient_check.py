@@ -13,7 +13,7 @@ from caffe.engine.description import Description
 from caffe.engine.graph import Node
 from caffe.engine.net import TRAIN, Net
 from caffe.engine.net_source import NetSource
-from caffe.engine.prediction import METRICS, copied, is_loss
+from caffe.engine.prediction import METRICS, SEQUENCE_TYPES, copied, is_loss
 from caffe.proto import caffe_pb2
 from caffe.proto.files import Block
 from caffe.support.errors import suggestion
@@ -22,13 +22,6 @@ from caffe.support.logs import only_warnings
 Values = NDArray[np.float32]
 
 _ROUNDING = 8 * float(np.finfo(np.float32).eps)
-_TAKE_LENGTHS = [
-    "QuaternionRNN",
-    "QuaternionLSTM",
-    "QuaternionGRU",
-    "MultiHeadAttention",
-    "SequenceMean",
-]
 
 
 def _is_label(node: Node, position: int, values: Values) -> bool:
@@ -167,7 +160,7 @@ def _fill_empty_inputs(net: Net, random: np.random.Generator) -> None:
         )
         for node in net.graph.nodes
         for bottom in node.bottom[1:]
-        if node.type in _TAKE_LENGTHS and len(blobs[bottom].shape) == 1
+        if node.type in SEQUENCE_TYPES and len(blobs[bottom].shape) == 1
     }
     for name in (name for name in net.inputs if name not in whole):
         if not (blob := net.blobs[name]).read().any():

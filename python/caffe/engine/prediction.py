@@ -6,6 +6,14 @@ from caffe.proto import Message, caffe_pb2
 
 # They judge predictions without being losses, and higher is better.
 METRICS = ("Accuracy", "IoU", "PSNR")
+# Their bottoms after the first may be lengths or masks.
+SEQUENCE_TYPES = {
+    "MultiHeadAttention",
+    "QuaternionGRU",
+    "QuaternionLSTM",
+    "QuaternionRNN",
+    "SequenceMean",
+}
 
 _ACTIVATIONS = {
     "SoftmaxWithLoss": "Softmax",

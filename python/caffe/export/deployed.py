@@ -13,7 +13,7 @@ from caffe.engine import device
 from caffe.engine.description import Description
 from caffe.engine.net import TEST, Net
 from caffe.engine.net_source import NetSource, description_of
-from caffe.engine.prediction import METRICS, activation_for
+from caffe.engine.prediction import METRICS, SEQUENCE_TYPES, activation_for
 from caffe.engine.weights import assign
 from caffe.proto import Message, caffe_pb2
 from caffe.proto.files import Block
@@ -25,14 +25,6 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 RECURRENT_TYPES = {"LSTM", "RNN"}
-# Their bottoms after the first may be lengths or masks.
-SEQUENCE_TYPES = {
-    "MultiHeadAttention",
-    "QuaternionGRU",
-    "QuaternionLSTM",
-    "QuaternionRNN",
-    "SequenceMean",
-}
 MOST_BYTES = 1 << 31  # of a protobuf message
 
 

@@ -7,9 +7,9 @@ from itertools import combinations
 from caffe._core import Blob, Error
 from caffe.engine.description import Description
 from caffe.engine.net import TEST, Net
+from caffe.engine.prediction import SEQUENCE_TYPES
 from caffe.export.deployed import (
     RECURRENT_TYPES,
-    SEQUENCE_TYPES,
     Deployed,
     Layer,
     Shape,

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.random import Generator
 
-from caffe.export.deployed import SEQUENCE_TYPES, Array, Deployed, Layer, Shape, is_time_first
+from caffe.engine.prediction import SEQUENCE_TYPES
+from caffe.export.deployed import Array, Deployed, Layer, Shape, is_time_first
 
 # From the layer that reads it, the shapes of that layer's first bottom and top, and its own shape.
 Draw = Callable[[Generator, Layer, Shape, Shape, Shape], Array]
